@@ -1,0 +1,34 @@
+// The ends of a classifier: [softmax] and [cost].
+#pragma once
+#include "portable.h"
+
+DEVICE void softmax_of(const float* x, int size, float temperature, float* y) {
+    float top = x[0], sum = 0;
+    for (int i = 1; i < size; ++i) top = greater(top, x[i]);
+    for (int i = 0; i < size; ++i) sum += y[i] = expf((x[i] - top) / temperature);
+    for (int i = 0; i < size; ++i) y[i] /= sum;
+}
+
+// x and y are [groups, size].
+KERNEL void softmax(Items groups, const float* x, int size, float temperature, float* y) {
+    for (i64 g : groups) softmax_of(x + g * size, size, temperature, y + g * size);
+}
+
+// p - truth is the gradient of the cross-entropy at the softmax's *input*. loss [N] is added to.
+KERNEL void cross_entropy(Items images, const float* p, const float* truth, int size, float* dx, float* loss) {
+    for (i64 n : images)
+        for (i64 i = n * size; i < (n + 1) * size; ++i) {
+            dx[i] = p[i] - truth[i];
+            if (truth[i] != 0) loss[n] -= truth[i] * logf(greater(p[i], 1e-37f));
+        }
+}
+
+// Half the squared error, times scale. loss [N] is added to.
+KERNEL void squared_error(Items images, const float* x, const float* truth, int size, float scale, float* dx,
+                          float* loss) {
+    for (i64 n : images)
+        for (i64 i = n * size; i < (n + 1) * size; ++i) {
+            dx[i] = scale * (x[i] - truth[i]);
+            loss[n] += scale * squared(x[i] - truth[i]) / 2;
+        }
+}

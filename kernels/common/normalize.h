@@ -1,0 +1,68 @@
+// The per-channel arithmetic of batch norm and bias.
+//
+// Every layer with weights ends in  y = activation(z * gain + shift),  where z [rows, channels] is its matrix
+// product. A plain bias has no gain; batch norm makes gain and shift from statistics. Sums over the rows are
+// taken in two stages. Each device has its own kernels for the first, which cuts the rows into `parts` and
+// writes sums [parts, 2, channels]. The kernels here add the parts up, in order and in double.
+#pragma once
+#include "portable.h"
+
+constexpr float EPSILON = 1e-5f;
+
+DEVICE i64 part_start(i64 rows, int parts, int part) { return rows * part / parts; }
+
+// Inference. Weights from before 2017 were trained to divide by sqrt(v) + 1e-6 (normalize_cpu).
+KERNEL void fold_batchnorm(Items channels, const float* scales, const float* biases, const float* mean,
+                           const float* variance, int old_divisor, float* gain, float* shift) {
+    for (i64 c : channels) {
+        gain[c] = scales[c] / (old_divisor ? sqrtf(variance[c]) + 1e-6f : sqrtf(variance[c] + EPSILON));
+        shift[c] = biases[c] - mean[c] * gain[c];
+    }
+}
+
+// Training: the batch's mean and variance, which also move the rolling ones by `rolling_weight`.
+//   sums  of (z - pivot) and (z - pivot)^2, where the pivot is the part's first row. Without a pivot, float
+//         sums would lose the variance of a channel that is nearly constant.
+KERNEL void finish_moments(Items channels, const float* z, i64 rows, int width, const float* sums, int parts,
+                           float rolling_weight, float* mean, float* variance, float* rolling_mean,
+                           float* rolling_variance) {
+    for (i64 c : channels) {
+        double total = 0, squares = 0;
+        for (int part = 0; part < parts; ++part) {
+            i64 first = part_start(rows, parts, part), count = part_start(rows, parts, part + 1) - first;
+            double pivot = z[first * width + c], sum = sums[i64(2 * part) * width + c];
+            total += sum + count * pivot;
+            squares += sums[i64(2 * part + 1) * width + c] + (2 * sum + count * pivot) * pivot;
+        }
+        mean[c] = total / rows;
+        variance[c] = greater((squares - total * total / rows) / (rows - 1), 0.);
+        rolling_mean[c] += rolling_weight * (mean[c] - rolling_mean[c]);
+        rolling_variance[c] += rolling_weight * (variance[c] - rolling_variance[c]);
+    }
+}
+
+// Backward. With g the gradient before the activation, sums holds g and g * (z - mean). This adds to the
+// gradients of biases and scales and, for batch norm, leaves the terms that carry z's effect on the statistics:
+//   dz = gain * g + tilt * (z - mean) + lift
+// The tilt divides by rows - 1, as the variance does. Darknet divides by rows, which is not the gradient.
+KERNEL void finish_gradient_sums(Items channels, i64 rows, int width, const float* sums, int parts,
+                                 const float* gain, const float* variance, float* dbiases, float* dscales,
+                                 float* tilt, float* lift) {
+    for (i64 c : channels) {
+        double plain = 0, weighted = 0;
+        for (int part = 0; part < parts; ++part) {
+            plain += sums[i64(2 * part) * width + c];
+            weighted += sums[i64(2 * part + 1) * width + c];
+        }
+        dbiases[c] += plain;
+        if (!variance) continue;
+        float spread = variance[c] + EPSILON;
+        dscales[c] += weighted / sqrtf(spread);
+        tilt[c] = -gain[c] * weighted / (spread * (rows - 1));
+        lift[c] = -gain[c] * plain / rows;
+    }
+}
+
+template <class T> DEVICE T before_batchnorm(T g, T z, T gain, T mean, T tilt, T lift) {
+    return gain * g + tilt * (z - mean) + lift;
+}

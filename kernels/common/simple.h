@@ -1,0 +1,49 @@
+// Small layers whose loops suit both devices, and the update rule.
+#pragma once
+#include "random.h"
+
+KERNEL void copy_values(Items values, const float* x, float* y) {
+    for (i64 i : values) y[i] = x[i];
+}
+
+KERNEL void fill_values(Items values, float value, float* y) {
+    for (i64 i : values) y[i] = value;
+}
+
+KERNEL void clip_values(Items values, float limit, float* y) {
+    for (i64 i : values) y[i] = clamped(y[i], -limit, limit);
+}
+
+// Serves both passes: the mask is drawn again instead of stored. x and y are [N, size].
+KERNEL void dropout(Items values, const float* x, i64 size, float probability, const i64* clock, int layer,
+                    float* y) {
+    for (i64 i : values)
+        y[i] = Draws(clock, layer, i / size).uniform(i % size) < probability ? 0 : x[i] / (1 - probability);
+}
+
+// x [N, pixels, channels] -> y [N, channels]. An item is one output.
+KERNEL void avgpool(Items outputs, const float* x, int pixels, int channels, float* y) {
+    for (i64 i : outputs) {
+        const float* first = x + i / channels * pixels * channels + i % channels;
+        float sum = 0;
+        for (i64 p = 0; p < pixels; ++p) sum += first[p * channels];
+        y[i] = sum / pixels;
+    }
+}
+
+KERNEL void avgpool_backward(Items inputs, const float* dy, int pixels, int channels, float* dx) {
+    for (i64 i : inputs) dx[i] = dy[i / channels / pixels * channels + i % channels] / pixels;
+}
+
+// Darknet's SGD. Backward passes add their gradients to `velocity`, and what is left there after an update is
+// the momentum, so one buffer serves as both. Gradients are sums over `batch` images, not means.
+// The rate is read from device memory because it changes with every step.
+KERNEL void sgd_update(Items values, const float* rate, float rate_scale, float momentum, float decay, int batch,
+                       float* weights, float* velocity) {
+    float step = *rate * rate_scale / batch;
+    for (i64 i : values) {
+        float v = velocity[i] + decay * batch * weights[i];
+        weights[i] -= step * v;
+        velocity[i] = momentum * v;
+    }
+}

@@ -1,0 +1,48 @@
+// The geometry of a square window sliding over [N, H, W, C] images: convolution, [local] and pooling.
+#pragma once
+#include "portable.h"
+
+struct Pixel {
+    int image, y, x;
+};
+
+struct Window {
+    int height, width, channels;
+    int out_height, out_width;
+    int size, stride;
+    int margin;  // padding above and to the left
+
+    DEVICE Pixel input_pixel(i64 i) const {
+        return {int(i / width / height), int(i / width % height), int(i % width)};
+    }
+    DEVICE Pixel output_pixel(i64 i) const {
+        return {int(i / out_width / out_height), int(i / out_width % out_height), int(i % out_width)};
+    }
+    DEVICE i64 input_index(int image, int y, int x) const { return (i64(image) * height + y) * width + x; }
+    DEVICE i64 output_index(int image, int y, int x) const {
+        return (i64(image) * out_height + y) * out_width + x;
+    }
+    DEVICE bool inside(int y, int x) const { return y >= 0 && y < height && x >= 0 && x < width; }
+
+    // Calls visit(input pixel, tap) for the window's cells that lie in the image; tap = ky * size + kx.
+    template <class Visit> DEVICE void for_cells(Pixel out, Visit visit) const {
+        int top = out.y * stride - margin, left = out.x * stride - margin;
+        for (int y = greater(top, 0); y < lesser(top + size, height); ++y)
+            for (int x = greater(left, 0); x < lesser(left + size, width); ++x)
+                visit(input_index(out.image, y, x), (y - top) * size + x - left);
+    }
+
+    // Calls visit(output pixel, tap) for each window that covers an input pixel. Backward passes gather
+    // through this, so they need no atomics and two runs agree bit for bit.
+    template <class Visit> DEVICE void for_windows_over(Pixel in, Visit visit) const {
+        int y = in.y + margin, x = in.x + margin;
+        int last_y = lesser(y / stride, out_height - 1), last_x = lesser(x / stride, out_width - 1);
+        for (int oy = last_y; oy >= 0 && y - oy * stride < size; --oy)
+            for (int ox = last_x; ox >= 0 && x - ox * stride < size; --ox)
+                visit(output_index(in.image, oy, ox), (y - oy * stride) * size + x - ox * stride);
+    }
+};
+
+// Max-pooling keeps the first maximum. A NaN wins, so that it reaches the loss and is noticed.
+template <class T> DEVICE auto beats(T value, T best) { return (value > best) | (value != value); }
+constexpr float LOWEST = -3.402823466e38f;

@@ -1,0 +1,140 @@
+// Direct convolution, for every shape: im2col + GEMM without the im2col.
+//
+// With channels last, one row of a window is size * channels consecutive floats of the padded input. The tile
+// reads them where they lie, a window row at a time.
+#pragma once
+#include "filters.h"
+
+// The input with its zeros written out and each group's channels apart: [groups, N, height, width, depth].
+struct Padded {
+    const float* values;
+    i64 height, width, depth, batch;
+    int stride;
+
+    Padded(const float* x, int batch, Window w, int groups, float* space) : Padded(batch, w, groups) {
+        values = x;
+        if (!floats_needed(batch, w, groups)) return;
+        values = space;
+        parallel_runs(groups * batch * height, [&](Items rows) {
+            for (i64 row : rows) {
+                float* out = space + row * width * depth;
+                int y = row % height - w.margin, image = row / height % batch, group = row / height / batch;
+                std::memset(out, 0, sizeof(float) * width * depth);
+                if (!w.inside(y, 0)) continue;
+                const float* in = x + w.input_index(image, y, 0) * w.channels + group * depth;
+                if (groups == 1) std::memcpy(out + w.margin * depth, in, sizeof(float) * w.width * depth);
+                else
+                    for (i64 i = 0; i < w.width; ++i) copy_floats(in + i * w.channels, depth, out + (w.margin + i) * depth);
+            }
+        });
+    }
+
+    static i64 floats_needed(int batch, Window w, int groups) {
+        Padded shape(batch, w, groups);
+        return w.margin == 0 && groups == 1 ? 0 : groups * batch * shape.height * shape.width * shape.depth;
+    }
+
+    const float* window(int group, Pixel out) const {
+        return values + (((group * batch + out.image) * height + out.y * stride) * width + out.x * stride) * depth;
+    }
+
+  private:
+    Padded(int batch, Window w, int groups)
+        : height(w.height + 2 * w.margin), width(w.width + 2 * w.margin), depth(w.channels / groups), batch(batch),
+          stride(w.stride) {}
+};
+
+// sums [count, PANEL] = windows [count, size, row] * panel [size, row, PANEL]
+inline void multiply_windows(const float* const* windows, int count, int size, int row, i64 row_stride,
+                             const float* panel, float* sums) {
+    // A slab of the panel stays in the first-level cache while all windows pass. Short rows share a slab.
+    constexpr int SLAB = 4096 / PANEL;
+    int rows_together = clamped(SLAB / row, 1, size);
+    for (int ky = 0; ky < size; ky += rows_together)
+        for (int k = 0; k < row; k += SLAB) {
+            int depth = lesser(SLAB, row - k), last = lesser(ky + rows_together, size);
+            const float* slab = panel + (i64(ky) * row + k) * PANEL;
+            Lookahead ahead(slab + depth * PANEL, row >= SLAB ? SLAB * PANEL : 0, divide_up(count, TILE_ROWS));
+            for_tiles(count, [&](int first, auto tile) INLINED {
+                ahead.step();
+                tile.aim([&](int r) INLINED { return windows[first + r]; });
+                tile.start(sums + first * PANEL, PANEL, ky > 0 || k > 0);
+                for (int y = ky; y < last; ++y)
+                    tile.multiply_add(y * row_stride + k, 1, slab + (y - ky) * row * PANEL, PANEL, depth);
+                tile.store(sums + first * PANEL, PANEL);
+            });
+        }
+}
+
+// x [N, H, W, C] -> y [N, OH, OW, filters], or half that height and width with `pool`.
+inline void convolve_direct(const float* x, int batch, Window w, const float* packed, int filters, int groups,
+                            const float* gain, const float* shift, int activation, int pool, float* y) {
+    constexpr int PIXELS = 96;
+    Padded input(x, batch, w, groups, job_scratch.floats(Padded::floats_needed(batch, w, groups)));
+    int side = pool ? 2 : 1, per_output = side * side, group_filters = filters / groups;
+    int panels = divide_up(group_filters, PANEL), row = w.size * input.depth;
+    Window stored = w;
+    stored.out_height /= side, stored.out_width /= side;
+    Sharing sharing(stored.output_index(batch, 0, 0), PIXELS / per_output, panels);
+
+    parallel_for(sharing.tasks() * groups, [&](i64 task) {
+        const Finish finish{gain, shift, Activator(activation), bool(pool)};
+        int group = task % groups, count = 0;
+        Items outputs = sharing.rows_of(task / groups);
+        const float* windows[PIXELS];
+        Pixel p = stored.output_pixel(outputs.first);
+        for (i64 left = outputs.last - outputs.first; left > 0; --left) {
+            for (int i = 0; i < per_output; ++i)
+                windows[count++] = input.window(group, {p.image, p.y * side + i / 2, p.x * side + i % 2});
+            if (++p.x == stored.out_width) p.x = 0, ++p.y;
+            if (p.y == stored.out_height) p.y = 0, ++p.image;
+        }
+        for (i64 panel : sharing.panels_of(task / groups)) {
+            alignas(64) float sums[PIXELS * PANEL];
+            multiply_windows(windows, count, w.size, row, input.width * input.depth,
+                             packed + (group * panels + panel) * w.size * row * PANEL, sums);
+            for_vectors(lesser<int>(PANEL, group_filters - panel * PANEL), [&](int c, auto lanes) INLINED {
+                int filter = group * group_filters + panel * PANEL + c;
+                const float* z = sums + c;
+                auto at = [&](int pixel) INLINED { return whole.load(z + pixel * PANEL); };
+                for (i64 out : outputs) {
+                    lanes.store(y + out * filters + filter, finish.pool ? finish.four(at(0), at(1), at(2), at(3), filter, lanes)
+                                                                        : finish.one(at(0), filter, lanes));
+                    z += per_output * PANEL;
+                }
+            });
+        }
+    });
+}
+
+// The weight gradient of a first layer, whose few channels would make im2col cost more than the product.
+// A tile's rows are cells of the window, and its depth runs along a row of the image. Filters fill whole panels.
+inline void weight_gradient_direct(const float* x, const float* dy, int batch, Window w, int filters, float* dw) {
+    int row = w.size * w.channels, depth = w.size * row, parts = lesser(32, batch * w.out_height);
+    i64 size = i64(depth) * filters;
+    float* sums = job_scratch.floats(parts * size + Padded::floats_needed(batch, w, 1));
+    Padded input(x, batch, w, 1, sums + parts * size);
+
+    parallel_for(parts, [&](i64 part) {
+        float* own = task_scratch.floats(size);  // [depth, filters]
+        Items lines = run_of(i64(batch) * w.out_height, parts, part);
+        for (i64 line : lines) {
+            const float* window = input.window(0, w.output_pixel(line * w.out_width));
+            const float* gradient = dy + line * w.out_width * filters;
+            Lookahead ahead(gradient + w.out_width * filters, w.out_width * filters,
+                            filters / PANEL * divide_up(depth, TILE_ROWS));
+            for (int f = 0; f < filters; f += PANEL)
+                for_tiles(depth, [&](int first, auto tile) INLINED {
+                    ahead.step();
+                    tile.aim([&](int r) INLINED {
+                        return window + (first + r) / row * input.width * w.channels + (first + r) % row;
+                    });
+                    tile.start(own + first * filters + f, filters, line > lines.first);
+                    tile.multiply_add(0, w.stride * w.channels, gradient + f, filters, w.out_width);
+                    tile.store(own + first * filters + f, filters);
+                });
+        }
+        transpose_block(own, filters, depth, filters, sums + part * size, depth);
+    });
+    add_parts(sums, parts, filters, depth, dw, depth, true);
+}

@@ -1,0 +1,65 @@
+// What the direct and the Winograd convolution share: packed filters, the cut into tasks, and the last step.
+#pragma once
+#include "../common/window.h"
+#include "gemm.h"
+
+// weights [groups, filters, depth] -> packed [groups, filters / PANEL, depth, PANEL], padded with zeros.
+inline void pack_filters(const float* weights, int groups, int filters, int depth, float* packed) {
+    i64 panels = divide_up(filters, PANEL);
+    parallel_for(groups * panels, [&](i64 task) {
+        int first = task % panels * PANEL, count = lesser(PANEL, filters - first);
+        float* panel = packed + task * depth * PANEL;
+        if (count < PANEL) std::memset(panel, 0, sizeof(float) * depth * PANEL);
+        for (int k = 0; k < depth; k += 128)
+            transpose_block(weights + (task / panels * filters + first) * depth + k, depth, count,
+                            lesser(128, depth - k), panel + i64(k) * PANEL, PANEL);
+    });
+}
+
+// The filters of the convolution that gives the input's gradient: turned by 180 degrees, channels and filters swapped.
+// weights [filters, taps, channels] -> packed [channels / PANEL, taps, filters, PANEL]; channels fill whole panels.
+inline void pack_turned_filters(const float* weights, int filters, int taps, int channels, float* packed) {
+    constexpr int BLOCK = 16;
+    i64 blocks = divide_up(filters, BLOCK);
+    parallel_for(blocks * taps, [&](i64 task) {
+        i64 tap = task % taps, first = task / taps * BLOCK;
+        for (i64 panel = 0; panel < channels / PANEL; ++panel)
+            for (i64 f = first; f < lesser<i64>(first + BLOCK, filters); ++f)
+                copy_floats(weights + (f * taps + tap) * channels + panel * PANEL, PANEL,
+                            packed + ((panel * taps + taps - 1 - tap) * filters + f) * PANEL);
+    });
+}
+
+// A convolution as tasks, each a run of rows (pixels or tiles) times a run of filter panels. The panels are
+// shared out only as far as needed to give each thread the same number of tasks.
+struct Sharing {
+    i64 rows, panels, row_runs, panel_runs = 1;
+
+    Sharing(i64 rows, int most_rows, int panels) : rows(rows), panels(panels), row_runs(divide_up(rows, most_rows)) {
+        while (tasks() % Pool::threads && tasks() < 8 * Pool::threads && panel_runs < panels) ++panel_runs;
+    }
+    i64 tasks() const { return row_runs * panel_runs; }
+    Items rows_of(i64 task) const { return run_of(rows, row_runs, task / panel_runs); }
+    Items panels_of(i64 task) const { return run_of(panels, panel_runs, task % panel_runs); }
+};
+
+// What happens to a convolution's sums before they are stored: gain, shift, activation and 2 x 2 max-pooling.
+struct Finish {
+    const float *gain, *shift;
+    Activator activator;
+    bool pool;
+
+    template <class Lanes> INLINE Floats one(Floats z, int filter, Lanes lanes) const {
+        return activator.forward(scaled(z, gain, shift, filter, lanes));
+    }
+
+    // No activation falls as its input rises, so only the winner needs it. A gain may be negative.
+    template <class Lanes> INLINE Floats four(Floats a, Floats b, Floats c, Floats d, int filter, Lanes lanes) const {
+        Floats best = scaled(a, gain, shift, filter, lanes), rest[] = {b, c, d};
+        UNROLL for (Floats z : rest) {
+            Floats value = scaled(z, gain, shift, filter, lanes);
+            best = beats(value, best) ? value : best;
+        }
+        return activator.forward(best);
+    }
+};

@@ -1,0 +1,89 @@
+// The Python face of the CPU kernels. Each is called as  kernel(threads, *arguments)  and runs without the GIL.
+// Types and layouts are checked here; sizes are the business of darkpy/backends, the only caller.
+#pragma once
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <tuple>
+
+#include "../common/detection.h"
+#include "../common/images.h"
+#include "../common/simple.h"
+#include "direct.h"
+#include "normalize.h"
+#include "windows.h"
+#include "winograd.h"
+
+namespace py = pybind11;
+
+// A pointer comes from a contiguous array of its type or from None, a struct from its bytes, Items from a count.
+template <class T> T unpack(py::handle given) {
+    if constexpr (std::is_pointer_v<T>) {
+        using Array = py::array_t<std::remove_const_t<std::remove_pointer_t<T>>, py::array::c_style>;
+        if (given.is_none()) return nullptr;
+        if (!Array::check_(given)) throw py::type_error("a kernel needs a contiguous array of its own type");
+        auto array = py::reinterpret_borrow<Array>(given);
+        if constexpr (std::is_const_v<std::remove_pointer_t<T>>) return array.data();
+        else return array.mutable_data();
+    } else if constexpr (std::is_same_v<T, Items>) {
+        return {0, given.cast<i64>()};
+    } else if constexpr (std::is_class_v<T>) {
+        auto bytes = given.cast<std::string_view>();
+        if (bytes.size() != sizeof(T)) throw py::type_error("a struct differs in size from its C++ twin");
+        T value;
+        std::memcpy(&value, bytes.data(), sizeof(T));
+        return value;
+    } else {
+        return given.cast<T>();
+    }
+}
+
+// A kernel that takes Items is dealt its runs here. The others share out their own work.
+template <class... Rest> void invoke(void (*kernel)(Items, Rest...), Items all, Rest... rest) {
+    parallel_runs(all.last, [&](Items run) { kernel(run, rest...); });
+}
+template <class... All> void invoke(void (*kernel)(All...), All... all) { kernel(all...); }
+
+template <class... Parameters, size_t... I> auto unpack_all(const py::args& given, std::index_sequence<I...>) {
+    if (given.size() != sizeof...(I)) throw py::type_error("wrong number of kernel arguments");
+    return std::tuple<Parameters...>{unpack<Parameters>(given[I])...};
+}
+
+template <class... Parameters> void define(py::module_& module, const char* name, void (*kernel)(Parameters...)) {
+    module.def(name, [kernel](int threads, py::args given) {
+        auto values = unpack_all<Parameters...>(given, std::index_sequence_for<Parameters...>());
+        py::gil_scoped_release unlocked;
+        Pool::threads = threads;
+        std::apply([&](auto... value) { ::invoke(kernel, value...); }, values);
+    });
+}
+
+// The instruction sets that this processor and its system support, best first.
+inline py::list instruction_sets() {
+    py::list sets;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        sets.append("avx512");
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.append("avx2");
+#endif
+    sets.append("portable");
+    return sets;
+}
+
+inline void define_module(py::module_& module) {
+    module.attr("PANEL") = PANEL;
+    module.def("instruction_sets", instruction_sets);
+    define(module, "convolve_winograd", winograd::convolve);
+    define(module, "weight_gradient_winograd", winograd::weight_gradient);
+#define DEFINE(kernel) define(module, #kernel, kernel)
+    DEFINE(activate), DEFINE(activate_backward), DEFINE(sum_moments), DEFINE(sum_gradients);
+    DEFINE(fold_batchnorm), DEFINE(finish_moments), DEFINE(finish_gradient_sums);
+    DEFINE(gemm), DEFINE(transpose), DEFINE(im2col), DEFINE(col2im);
+    DEFINE(pack_filters), DEFINE(pack_turned_filters), DEFINE(convolve_direct), DEFINE(weight_gradient_direct);
+    DEFINE(maxpool), DEFINE(maxpool_backward), DEFINE(avgpool), DEFINE(avgpool_backward);
+    DEFINE(copy_values), DEFINE(fill_values), DEFINE(clip_values), DEFINE(dropout), DEFINE(sgd_update);
+    DEFINE(softmax), DEFINE(cross_entropy), DEFINE(squared_error);
+    DEFINE(detection_loss), DEFINE(detection_softmax), DEFINE(detection_decode), DEFINE(suppress);
+    DEFINE(sample_image), DEFINE(crop);
+#undef DEFINE
+}

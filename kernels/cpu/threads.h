@@ -1,0 +1,125 @@
+// One pool of threads for all kernels.
+#pragma once
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
+#include "../common/portable.h"
+
+// Treats denormal numbers as zero while it lives. Fading momentum reaches them, and x86 is slow there.
+struct FlushDenormals {
+#ifdef __SSE__
+    unsigned saved = _mm_getcsr();
+    FlushDenormals() { _mm_setcsr(saved | 0x8040); }
+    ~FlushDenormals() { _mm_setcsr(saved); }
+#endif
+};
+
+// Threads take a job's tasks from one counter. The caller works too, and waits only for helpers that have joined,
+// so a helper that the system has not scheduled delays nothing.
+class Pool {
+  public:
+    static inline thread_local int threads = 1;  // for the calling thread's next jobs
+
+    static Pool& shared() {
+        // Never freed, as helpers outlive main(). A forked child has none of them and starts afresh.
+        static Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+        return *pool;
+    }
+
+    void run(i64 count, const std::function<void(i64)>& task) {
+        std::lock_guard<std::mutex> one_job_at_a_time(turn);
+        for (; helpers < threads - 1; ++helpers) std::thread(&Pool::help, this, helpers).detach();
+        job = &task, tasks = count, next = 0, failure = nullptr;
+        {
+            std::lock_guard<std::mutex> lock(bed);
+            wanted = lesser<i64>(threads, count) - 1;
+            ++serial;
+        }
+        if (wanted > 0) bell.notify_all();
+        work();
+        wanted = 0;
+        while (working > 0) std::this_thread::yield();
+        if (failure) std::rethrow_exception(failure);
+    }
+
+  private:
+    void work() {
+        [[maybe_unused]] FlushDenormals flush;
+        try {
+            for (i64 i; (i = next++) < tasks;) (*job)(i);
+        } catch (...) {
+            std::lock_guard<std::mutex> lock(bed);
+            failure = std::current_exception();
+        }
+    }
+
+    void help(int rank) {
+        using Clock = std::chrono::steady_clock;
+        for (u64 seen = 0;;) {
+            // The next layer usually follows within microseconds, and waking a sleeper takes longer than that.
+            auto bedtime = Clock::now() + std::chrono::microseconds(500);
+            while (serial == seen && Clock::now() < bedtime) std::this_thread::yield();
+            if (serial == seen) {
+                std::unique_lock<std::mutex> lock(bed);
+                bell.wait(lock, [&] { return serial != seen; });
+            }
+            seen = serial;
+            ++working;
+            if (rank < wanted) work();
+            --working;
+        }
+    }
+
+    std::mutex turn, bed;
+    std::condition_variable bell;
+    std::atomic<u64> serial{0};
+    std::atomic<i64> next{0};
+    std::atomic<int> wanted{0}, working{0};
+    const std::function<void(i64)>* job = nullptr;
+    std::exception_ptr failure;
+    i64 tasks = 0;
+    int helpers = 0;
+};
+
+// How work is cut into tasks may follow the number of threads. The order of a sum's terms never does.
+template <class Task> void parallel_for(i64 count, Task task) { Pool::shared().run(count, std::ref(task)); }
+
+// The index-th of `count` nearly equal runs of 0..total.
+inline Items run_of(i64 total, i64 count, i64 index) { return {total * index / count, total * (index + 1) / count}; }
+
+template <class Task> void parallel_runs(i64 total, Task task) {
+    i64 count = lesser<i64>(total, 8 * Pool::threads);
+    parallel_for(count, [&](i64 i) { task(run_of(total, count, i)); });
+}
+
+// Memory that a thread keeps from job to job, aligned to a cache line.
+class Scratch {
+  public:
+    float* floats(i64 count) {
+        if (count > capacity) {
+            capacity = 0;
+            memory.reset(static_cast<float*>(std::aligned_alloc(64, divide_up(count, 16) * 64)));
+            if (!memory) throw std::bad_alloc();
+            capacity = count;
+        }
+        return memory.get();
+    }
+
+  private:
+    std::unique_ptr<float, void (*)(void*)> memory{nullptr, std::free};
+    i64 capacity = 0;
+};
+
+inline thread_local Scratch task_scratch;  // private to one task
+inline thread_local Scratch job_scratch;   // the caller's, shared by its job's tasks
