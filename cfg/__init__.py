@@ -1,0 +1,1 @@
+"""Network descriptions and class names, installed as darkpy.cfg."""

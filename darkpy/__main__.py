@@ -1,0 +1,3 @@
+from darkpy.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""Devices. Layers see only `Backend`."""
+
+import re
+
+from darkpy.backends.base import Backend
+from darkpy.backends.cpu import CpuBackend
+from darkpy.backends.cuda import CudaBackend, probe
+from darkpy.errors import DarkpyError, log, suggestion
+
+PRECISIONS = ("fp32", "tf32")
+
+
+def open_backend(device: str = "auto", precision: str = "fp32", threads: int | None = None) -> Backend:
+    """`precision` may also be "auto": tf32 on a card that has it, else fp32."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)
+    if not match:
+        raise DarkpyError(f"unknown device {device}. Choose auto, cpu, cuda or cuda:N.")
+    if precision in ("fp16", "bf16"):
+        raise DarkpyError(f"precision {precision} is not implemented. Choose from {', '.join(PRECISIONS)}.")
+    if precision not in (*PRECISIONS, "auto"):
+        raise DarkpyError(f"unknown precision {precision}. {suggestion(precision, PRECISIONS)}")
+
+    if device != "cpu":
+        obstacle = probe.obstacle()
+        if obstacle is None:
+            from darkpy.backends.cuda.runtime import CupyRuntime
+
+            return CudaBackend(CupyRuntime(int(match[1] or 0)), precision)
+        if device != "auto":
+            raise DarkpyError(obstacle)
+        if probe.driver_version():
+            log.warning(f"Running on the CPU. {obstacle}")
+    if precision == "tf32":
+        raise DarkpyError("tf32 needs an NVIDIA GPU. The CPU computes in fp32.")
+    return CpuBackend(threads)

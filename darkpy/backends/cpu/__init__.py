@@ -1,0 +1,132 @@
+"""The CPU back end: NumPy's memory, the kernels of kernels/cpu, and the choice of convolution algorithm."""
+
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from darkpy.backends.base import Backend, Convolution, Finish, Tensor
+from darkpy.backends.cpu import native
+from darkpy.backends.structs import Activation, Gemm, Window, pack
+from darkpy.errors import DarkpyError
+
+MAX_THREADS = 1024
+CACHE_LINE = 64
+UNFINISHED = Finish(None, None, Activation.linear)
+
+
+class CpuBackend(Backend):
+    inference_batch = 8
+    column_floats = 1 << 23
+    fuses_pooling = True
+
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        super().__init__()
+        self.threads = len(os.sched_getaffinity(0)) if threads is None else threads
+        if not 1 <= self.threads <= MAX_THREADS:
+            raise DarkpyError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
+        instruction_set = instruction_set or native.instruction_sets()[0]
+        self._module = native.load(instruction_set)
+        self._panel: int = self._module.PANEL
+        self.description = f"cpu ({instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}), fp32"
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Tensor:
+        # NumPy aligns to 16 bytes only, which would split every other vector over two cache lines.
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        start = -memory.ctypes.data % CACHE_LINE
+        return memory[start : start + size].view(dtype).reshape(shape)
+
+    def write(self, values: NDArray[Any], out: Tensor) -> None:
+        np.copyto(np.asarray(out), values.reshape(out.shape), casting="no")
+
+    def download(self, x: Tensor) -> NDArray[Any]:
+        return np.array(x)
+
+    def borrow(self, values: Any) -> Tensor:
+        return (
+            np.require(values, requirements="CA")
+            if isinstance(values, np.ndarray)
+            else super().borrow(values)
+        )
+
+    def free_memory(self) -> int:
+        match = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+        assert match
+        return int(match[1]) * 1024
+
+    def _call(self, kernel: str, *arguments: object) -> None:
+        getattr(self._module, kernel)(
+            self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments]
+        )
+
+    def launch(self, kernel: str, items: int, *arguments: object) -> None:
+        self._call(kernel, items, *arguments)
+
+    def launch_rows(self, kernel: str, rows: int, width: int, *arguments: object) -> None:
+        self._call(kernel, rows, *arguments)
+
+    def launch_sums(self, kernel: str, *arguments: object, rows: int, width: int, sums: Tensor) -> None:
+        self._call(kernel, *arguments, rows, width, sums.shape[0], sums)
+
+    def gemm(self, a: Tensor, b: Tensor, shape: Gemm, c: Tensor) -> None:
+        self._call("gemm", a, b, shape, c)
+
+    def transpose(self, x: Tensor, rows: int, columns: int, out: Tensor) -> None:
+        self._call("transpose", x, x.size // (rows * columns), rows, columns, out)
+
+    # The algorithm follows from shapes alone, never from timing, so that runs repeat bit for bit.
+
+    def _suits_winograd(self, conv: Convolution) -> bool:
+        w = conv.window
+        whole_panels = w.channels % self._panel == 0 and conv.filters % self._panel == 0
+        return (w.size, w.stride, conv.groups) == (3, 1, 1) and w.margin <= 2 and whole_panels
+
+    def pack_filters(self, w: Tensor, reuse: Tensor | None = None) -> Tensor:
+        groups, filters, depth = w.shape
+        packed = (
+            self.empty((groups, -(-filters // self._panel), depth, self._panel)) if reuse is None else reuse
+        )
+        self._call("pack_filters", w, groups, filters, depth, packed)
+        return packed
+
+    def convolve(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        conv: Convolution,
+        out: Tensor,
+        finish: Finish | None,
+        pool: bool = False,
+    ) -> None:
+        source, ending = (
+            (x, x.shape[0], conv.window, packed, conv.filters),
+            (*(finish or UNFINISHED), pool, out),
+        )
+        if self._suits_winograd(conv):
+            self._call("convolve_winograd", *source, *ending)
+        else:
+            self._call("convolve_direct", *source, conv.groups, *ending)
+
+    def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
+        if not self._suits_winograd(conv):
+            return super().convolve_input_gradient(dy, w, conv, out)
+        # At stride 1 this gradient is itself a convolution, of dy with the filters turned round.
+        height, width, channels, out_height, out_width, _, _, margin = conv.window
+        turned = self.workspace("turned filters", w.size)
+        self._call("pack_turned_filters", w, conv.filters, 9, channels, turned)
+        window = Window(out_height, out_width, conv.filters, height, width, 3, 1, 2 - margin)
+        self.convolve(dy, turned, Convolution(window, channels, 1), out, None)
+
+    def convolve_weight_gradient(self, x: Tensor, dy: Tensor, conv: Convolution, add_to: Tensor) -> None:
+        arguments = (x, dy, x.shape[0], conv.window, conv.filters, add_to)
+        if self._suits_winograd(conv):
+            self._call("weight_gradient_winograd", *arguments)
+        elif conv.window.channels <= 4 and conv.groups == 1 and conv.filters % self._panel == 0:
+            self._call("weight_gradient_direct", *arguments)
+        else:
+            super().convolve_weight_gradient(x, dy, conv, add_to)

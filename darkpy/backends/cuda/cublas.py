@@ -1,0 +1,63 @@
+"""cuBLAS through its C interface. CuPy's wrappers refuse to run while a CUDA graph is being captured."""
+
+import ctypes
+import weakref
+from ctypes import POINTER, byref, c_float, c_int, c_longlong, c_size_t, c_void_p
+
+from darkpy.backends.structs import Gemm
+
+WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+FLOAT32 = 0  # CUDA_R_32F
+COMPUTE = {"fp32": 68, "tf32": 77}  # CUBLAS_COMPUTE_32F and CUBLAS_COMPUTE_32F_FAST_TF32
+ANY_ALGORITHM = -1
+
+_START = [c_void_p, c_int, c_int, c_int, c_int, c_int, POINTER(c_float)]  # handle, transposes, m, n, k, alpha
+_MATRIX = [c_void_p, c_int, c_int]  # address, type, leading dimension
+_MATRICES = [*_MATRIX, c_longlong]  # and the distance to the next
+PROTOTYPES = {
+    "cublasCreate_v2": [POINTER(c_void_p)],
+    "cublasDestroy_v2": [c_void_p],
+    "cublasSetStream_v2": [c_void_p, c_void_p],
+    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
+    "cublasGemmEx": [*_START, *_MATRIX, *_MATRIX, POINTER(c_float), *_MATRIX, c_int, c_int],
+    "cublasGemmStridedBatchedEx": [
+        *_START,
+        *_MATRICES,
+        *_MATRICES,
+        POINTER(c_float),
+        *_MATRICES,
+        c_int,
+        c_int,
+        c_int,
+    ],
+}
+
+
+class Cublas:
+    """A handle bound to one stream. Matrices and the workspace are device addresses."""
+
+    def __init__(self, library: ctypes.CDLL, stream: int, workspace: int, precision: str) -> None:
+        for name, types in PROTOTYPES.items():
+            getattr(library, name).argtypes = types
+        self._library, self._handle, self._compute = library, c_void_p(), COMPUTE[precision]
+        self._call("cublasCreate_v2", byref(self._handle))
+        weakref.finalize(self, library.cublasDestroy_v2, self._handle).atexit = False
+        self._call("cublasSetStream_v2", self._handle, stream)  # first, as it resets the workspace
+        self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            raise RuntimeError(f"{name} failed with status {status}")
+
+    def gemm(self, a: int, b: int, g: Gemm, c: int) -> None:
+        # cuBLAS is column-major, so it sees each of our matrices transposed. We ask it for C' = B' A'.
+        start = (self._handle, g.b_transposed, g.a_transposed, g.n, g.m, g.k, byref(c_float(1)))
+        left, right, out = (b, FLOAT32, g.b_stride), (a, FLOAT32, g.a_stride), (c, FLOAT32, g.c_stride)
+        beta = byref(c_float(g.accumulate))
+        if g.products == 1:
+            self._call("cublasGemmEx", *start, *left, *right, beta, *out, self._compute, ANY_ALGORITHM)
+        else:
+            matrices = (*left, g.b_next, *right, g.a_next, beta, *out, g.c_next)
+            self._call(
+                "cublasGemmStridedBatchedEx", *start, *matrices, g.products, self._compute, ANY_ALGORITHM
+            )

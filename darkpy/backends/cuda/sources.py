@@ -1,0 +1,72 @@
+"""The CUDA sources, and the signature of each kernel as read from them."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from darkpy.backends.structs import pack
+from darkpy.formats.files import packaged
+
+KERNEL = re.compile(r'^(?:KERNEL|extern "C" __global__) void (\w+)\(([^)]*)\)', re.MULTILINE)
+TYPES: dict[str, type[np.generic]] = {
+    "float": np.float32,
+    "int": np.int32,
+    "i64": np.int64,
+    "Items": np.int64,
+    "unsigned char": np.uint8,
+}
+
+
+class Signature(NamedTuple):
+    name: str
+    unit: str  # the .cu file that holds it
+    types: tuple[str, ...]
+
+    def convert(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Gives each argument its C type. CuPy checks nothing: it would pass a Python float as a double."""
+        return tuple(self._convert(kind, given) for kind, given in zip(self.types, arguments, strict=True))
+
+    def _convert(self, kind: str, given: Any) -> Any:
+        if kind.endswith("*"):
+            if given is None or (given.dtype == TYPES[kind[:-1]] and given.flags.c_contiguous):
+                return given
+        elif kind in TYPES:
+            if isinstance(given, int) or kind == "float":
+                return TYPES[kind](given)
+        elif type(given).__name__ == kind:
+            fields = pack(given)
+            return np.frombuffer(
+                fields, [("fields", np.int32, len(fields) // 4)]
+            )  # CuPy passes this by value
+        raise TypeError(f"{self.name} takes a contiguous {kind}, not {given!r}")
+
+
+def units(root: Path | None = None) -> list[Path]:
+    return sorted((root or packaged("kernels")).glob("cuda/*.cu"))
+
+
+def expanded(path: Path, seen: set[Path] | None = None) -> str:
+    """A source with its headers pasted in: all that the compiler will read, and so a sound key for a cache."""
+    path, done = path.resolve(), set() if seen is None else seen
+    if path in done:
+        return ""
+    done.add(path)
+    text = path.read_text().replace("#pragma once", "")
+    return re.sub(
+        r'^#include "(.+)"', lambda match: expanded(path.parent / match[1], done), text, flags=re.MULTILINE
+    )
+
+
+@cache
+def signatures() -> dict[str, Signature]:
+    found = {}
+    for unit in units():
+        for name, parameters in KERNEL.findall(expanded(unit)):
+            types = (
+                " ".join(parameter.replace("const ", "").split()[:-1]) for parameter in parameters.split(",")
+            )
+            found[name] = Signature(name, unit.name, tuple(types))
+    return found

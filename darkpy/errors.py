@@ -1,0 +1,18 @@
+"""How darkpy tells users about their input: errors are raised, notices are logged."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("darkpy")
+
+
+class DarkpyError(Exception):
+    """Something is wrong with the user's input. The message says where, what, and what to do."""
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest valid one, or else all of them."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(choices)}."

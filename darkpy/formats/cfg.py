@@ -1,0 +1,165 @@
+"""Darknet's .cfg syntax: sections of key=value lines. What the keys mean is the layers' business."""
+
+import builtins
+import difflib
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+from darkpy.errors import DarkpyError, log, suggestion
+from darkpy.formats.files import PathLike, packaged, read_lines
+
+MAX_CFG_BYTES = 1 << 20
+MAX_SECTIONS = 2000
+MAX_INT = 2**31 - 1
+MAX_FLOAT = 3e38
+
+ALIASES = {
+    "network": "net",
+    "conv": "convolutional",
+    "conn": "connected",
+    "max": "maxpool",
+    "avg": "avgpool",
+    "soft": "softmax",
+}
+# Darknet reads numbers with atoi and atof, which take the longest valid prefix.
+INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
+REAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+
+Number = TypeVar("Number", int, float)
+
+
+class Section:
+    """One [section]. It remembers which keys were asked for, so that it can report the others."""
+
+    def __init__(self, kind: str, path: PathLike, line: builtins.int) -> None:
+        self.kind, self.path, self.line = kind, path, line
+        self._entries: dict[str, tuple[str, builtins.int]] = {}
+        self._known: set[str] = set()
+
+    def add(self, key: str, value: str, line: builtins.int) -> None:
+        if key in self._entries:
+            first = self._entries[key][1]
+            log.warning(f"{self.path}:{line}: {key} is already set on line {first}, and the first one counts")
+        elif value:
+            self._entries[key] = value, line
+
+    def where(self, key: str | None = None) -> str:
+        return f"{self.path}:{self._entries[key][1] if key in self._entries else self.line}"
+
+    def error(self, message: str, key: str | None = None) -> DarkpyError:
+        return DarkpyError(f"{self.where(key)}: [{self.kind}] {message}")
+
+    def text(self, key: str) -> str | None:
+        self._known.add(key)
+        return self._entries[key][0] if key in self._entries else None
+
+    def int(self, key: str, default: builtins.int, low: builtins.int = 1) -> builtins.int:
+        text = self.text(key)
+        return default if text is None else self._number(key, text, INTEGER, int, low, MAX_INT)
+
+    def float(
+        self, key: str, default: builtins.float, low: builtins.float = 0, high: builtins.float = MAX_FLOAT
+    ) -> builtins.float:
+        text = self.text(key)
+        return default if text is None else self._number(key, text, REAL, float, low, high)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return self.int(key, default, low=-MAX_INT) != 0
+
+    def ints(self, key: str) -> list[builtins.int]:
+        return [self._number(key, item, INTEGER, int, -MAX_INT, MAX_INT) for item in self._items(key)]
+
+    def floats(self, key: str) -> list[builtins.float]:
+        return [self._number(key, item, REAL, float, -MAX_FLOAT, MAX_FLOAT) for item in self._items(key)]
+
+    def choice(self, key: str, default: str, valid: Collection[str]) -> str:
+        text = self.text(key) or default
+        word = re.split("[#;]", text)[0]
+        if word != text and word in valid:
+            raise self.error(
+                f"has a comment after {key}={word}. Darknet takes it for part of the name and falls back to "
+                f"{'relu' if key == 'activation' else 'its default'}, so weights trained with this file may "
+                "need that.\nWrite the one you mean, and put the comment on a line of its own.",
+                key,
+            )
+        if text not in valid:
+            raise self.error(f"has an unknown {key}, {text}. {suggestion(text, valid)}", key)
+        return text
+
+    def refuse(self, **harmless: builtins.float) -> None:
+        """Stops at keys that Darknet acts on and darkpy does not, unless they have the given value."""
+        for key, value in harmless.items():
+            text = self.text(key)
+            if text is not None and not ((match := REAL.match(text)) and float(match[0]) == value):
+                raise self.error(f"has {key}={text}, which darkpy does not implement.", key)
+
+    def ignore(self, *keys: str) -> None:
+        """Passes over keys that Darknet's own cfgs carry to no effect."""
+        self._known.update(keys)
+
+    def report_unread(self) -> None:
+        for key in self._entries:
+            if key not in self._known:
+                nearest = difflib.get_close_matches(key.lower(), sorted(self._known), n=1)
+                hint = f". Did you mean {nearest[0]}?" if nearest else ""
+                log.warning(f"{self.where(key)}: [{self.kind}] ignores the unknown key {key}{hint}")
+
+    def _items(self, key: str) -> list[str]:
+        return [item for item in re.split("[#;]", self.text(key) or "")[0].split(",") if item]
+
+    def _number(
+        self,
+        key: str,
+        text: str,
+        pattern: re.Pattern[str],
+        convert: Callable[[str], Number],
+        low: Number,
+        high: Number,
+    ) -> Number:
+        match = pattern.match(text)
+        if not match:
+            raise self.error(f"needs a number for {key}, not {text}", key)
+        value, rest = convert(match[0]), text[match.end() :]
+        if rest and rest[0] not in "#;":
+            log.warning(f"{self.where(key)}: {key}={text} reads as {value}, as it does in Darknet")
+        if not low <= value <= high:
+            bound = f"at least {low}" if value < low else f"at most {high}"
+            raise self.error(f"has {key}={match[0]}, but it must be {bound}", key)
+        return value
+
+
+def find_cfg(path: PathLike) -> Path:
+    """The file itself or, where cfg/NAME does not exist, the packaged one of that name."""
+    path = Path(path)
+    ours = packaged("cfg") / path.name
+    if path.parent == Path("cfg") and not path.exists() and ours.is_file():
+        log.info(f"There is no {path} here: using the one that comes with darkpy.")
+        return ours
+    return path
+
+
+def read_cfg(path: PathLike) -> list[Section]:
+    """The sections in order. The first is [net]."""
+    sections: list[Section] = []
+    for number, line in read_lines(path, MAX_CFG_BYTES):
+        line = "".join(line.split())
+        if line[0] in "#;":
+            continue
+        if header := re.fullmatch(r"\[([^]]*)\]([#;].*)?", line):
+            sections.append(Section(ALIASES.get(header[1], header[1]), path, number))
+        elif line[0] == "[":
+            raise DarkpyError(
+                f"{path}:{number}: {line[:40]} is no section name. Write [name] on its own line."
+            )
+        elif sections:
+            key, _, value = line.partition("=")
+            sections[-1].add(key, value, number)
+        else:
+            raise DarkpyError(f"{path}:{number}: a cfg starts with [net], not with {line[:40]}")
+    if len(sections) < 2 or sections[0].kind != "net":
+        raise DarkpyError(f"{path}: a cfg starts with [net] and then has at least one layer")
+    if len(sections) > MAX_SECTIONS:
+        raise DarkpyError(f"{path}: has {len(sections)} sections; the limit is {MAX_SECTIONS}")
+    return sections

@@ -1,0 +1,35 @@
+"""Class names: one per line."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from darkpy.errors import DarkpyError, log
+from darkpy.formats.files import PathLike, packaged, read_lines
+
+PACKAGED = {20: "voc", 80: "coco"}
+
+
+def read_names(path: PathLike) -> list[str]:
+    return [line for _, line in read_lines(path)]
+
+
+def names_beside(weights: PathLike) -> Path:
+    return Path(weights).with_suffix(".names")
+
+
+def fit_names(names: PathLike | Sequence[str], classes: int) -> list[str]:
+    """The first `classes` names of a file or list. Darknet's ImageNet list has more than its networks use."""
+    if isinstance(names, Sequence) and not isinstance(names, str):
+        source, found = "the list of names", list(names)
+    else:
+        source, found = str(names), read_names(names)
+    if len(found) < classes:
+        raise DarkpyError(f"{source}: has {len(found)} names, but the network has {classes} classes")
+    return found[:classes]
+
+
+def default_names(classes: int) -> list[str]:
+    if classes not in PACKAGED:
+        return [str(number) for number in range(classes)]
+    log.info(f"No class names were given: assuming the {classes} classes of {PACKAGED[classes].upper()}.")
+    return read_names(packaged("cfg") / f"{PACKAGED[classes]}.names")

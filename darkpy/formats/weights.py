@@ -1,0 +1,72 @@
+"""Darknet's .weights container: a header, then float32 arrays with no names or shapes."""
+
+import os
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy.errors import DarkpyError
+from darkpy.formats.files import PathLike, replacing
+
+
+@dataclass(frozen=True)
+class Header:
+    """Three version numbers and the count of images seen in training.
+
+    There are three eras. Until December 2015 the first 12 bytes held the learning rate, momentum and decay
+    as floats, which read here as huge versions. Version 0.1 followed, and from June 2017 version 0.2.
+    """
+
+    major: int = 0
+    minor: int = 2
+    revision: int = 0
+    seen: int = 0
+
+    @property
+    def from_2015(self) -> bool:
+        """These files store each connected matrix as [inputs, outputs]."""
+        return self.major > 1000 or self.minor > 1000
+
+    @property
+    def modern(self) -> bool:
+        """These files have a 64-bit `seen`, and their batch norm divided by sqrt(v + 1e-5)."""
+        return self.major * 10 + self.minor >= 2 and self.major < 1000 and self.minor < 1000
+
+    @property
+    def layout(self) -> struct.Struct:
+        return struct.Struct("<iiiQ" if self.modern else "<iiiI")
+
+    def __bytes__(self) -> bytes:
+        return self.layout.pack(self.major, self.minor, self.revision, self.seen)
+
+    def __str__(self) -> str:
+        return "2015 format" if self.from_2015 else f"version {self.major}.{self.minor}.{self.revision}"
+
+
+def read_header(file: BinaryIO) -> tuple[Header, int]:
+    """The header and the number of bytes after it. Leaves the file at the first array."""
+    size = os.fstat(file.fileno()).st_size
+    start = file.read(64)
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"version https://git-lfs")):
+        raise DarkpyError(
+            f"{file.name}: these {size:,} bytes are a web page or a Git LFS pointer, not weights. "
+            "Download the file again."
+        )
+    header = Header(*struct.unpack_from("<iii", start.ljust(12, b"\0")))
+    if size < header.layout.size:
+        raise DarkpyError(
+            f"{file.name}: has only {size} bytes, too few even for the header of a weights file"
+        )
+    file.seek(header.layout.size)
+    return replace(header, seen=header.layout.unpack_from(start)[3]), size - header.layout.size
+
+
+def write_weights(path: PathLike, header: Header, arrays: Iterable[NDArray[np.float32]]) -> None:
+    with replacing(path) as file:
+        file.write(bytes(header))
+        for array in arrays:
+            file.write(np.ascontiguousarray(array, "<f4").data)

@@ -1,0 +1,26 @@
+"""A file per cfg section. Layers own options, shapes and the order of arrays; back ends own the arithmetic."""
+
+from darkpy.layers.avgpool import AvgPool
+from darkpy.layers.base import Layer
+from darkpy.layers.connected import Connected
+from darkpy.layers.convolutional import Convolutional
+from darkpy.layers.cost import Cost
+from darkpy.layers.crop import Crop
+from darkpy.layers.detection import Detection
+from darkpy.layers.dropout import Dropout
+from darkpy.layers.local import Local
+from darkpy.layers.maxpool import MaxPool
+from darkpy.layers.softmax import Softmax
+
+KINDS: dict[str, type[Layer]] = {
+    "avgpool": AvgPool,
+    "connected": Connected,
+    "convolutional": Convolutional,
+    "cost": Cost,
+    "crop": Crop,
+    "detection": Detection,
+    "dropout": Dropout,
+    "local": Local,
+    "maxpool": MaxPool,
+    "softmax": Softmax,
+}

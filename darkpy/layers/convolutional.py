@@ -1,0 +1,48 @@
+from darkpy.backends.base import Backend, Convolution, Finish, Tensor
+from darkpy.formats.cfg import Section
+from darkpy.layers.base import Buffers, Shape
+from darkpy.layers.params import Param, Params
+from darkpy.layers.weighted import Weighted, matrix
+
+
+class Convolutional(Weighted):
+    """[convolutional]: the same filters at every position. Each of `groups` sees its own block of channels."""
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        super().__init__(section, index, input_shape)
+        filters, size, stride, groups = (
+            section.int(key, 1) for key in ("filters", "size", "stride", "groups")
+        )
+        padding = section.int("padding", 0, low=0)
+        if section.flag("pad"):
+            padding = size // 2
+        section.refuse(
+            binary=0, xnor=0, flipped=0, dilation=1, antialiasing=0, stride_x=stride, stride_y=stride
+        )
+        section.refuse(share_index=-1_000_000_000, coordconv=0, sway=0, rotate=0, stretch=0, stretch_sway=0)
+        if input_shape.channels % groups or filters % groups:
+            raise section.error(
+                f"has groups={groups}, which must divide both its {input_shape.channels} input channels "
+                f"and its {filters} filters",
+                "groups",
+            )
+        window, depth = self.slide(size, stride, 2 * padding), input_shape.channels // groups
+        self.conv = Convolution(window, filters, groups)
+        self.output_shape = Shape(window.out_height, window.out_width, filters)
+        self.params = Params(
+            biases=Param((filters,), (filters,)),
+            **self.normalization(filters),
+            weights=matrix((filters, depth, size, size), groups, depth, size * size),
+        )
+        self.flops = 2 * self.output_shape.size * depth * size * size
+        self.details = f"{size}x{size}/{stride}" + f", {groups} groups" * (groups > 1)
+
+    def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
+        weights = self.params.tensors["weights"]
+        packed: Tensor = self.params.derived("packed", lambda last: ops.pack_filters(weights, last))
+        ops.convolve(b.x, packed, self.conv, out, finish, b.pool)
+
+    def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
+        ops.convolve_weight_gradient(b.x, dz, self.conv, add_to=b.grads["weights"])
+        if b.dx is not None:
+            ops.convolve_input_gradient(dz, self.params.tensors["weights"], self.conv, out=b.dx)

@@ -1,0 +1,35 @@
+import numpy as np
+
+from darkpy.backends.base import Backend
+from darkpy.formats.cfg import Section
+from darkpy.layers.base import Buffers, Layer, Shape
+
+
+class MaxPool(Layer):
+    """[maxpool]: the largest value in each size x size window."""
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        super().__init__(section, index, input_shape)
+        stride = section.int("stride", 1)
+        size = section.int("size", stride)
+        padding = section.int("padding", size - 1, low=0)  # the total of both sides (parse_maxpool)
+        section.refuse(maxpool_depth=0, antialiasing=0, stride_x=stride, stride_y=stride)
+        section.ignore("pad")
+        self.window = self.slide(size, stride, padding)
+        self.output_shape = Shape(self.window.out_height, self.window.out_width, input_shape.channels)
+        self.kept_floats = self.output_shape.size
+        self.details = f"{size}x{size}/{stride}"
+
+    @property
+    def halves(self) -> bool:
+        """Whether it takes whole 2x2 squares side by side, which a convolution can do as it stores them."""
+        w = self.window
+        return (w.size, w.stride, w.margin, w.height, w.width) == (2, 2, 0, 2 * w.out_height, 2 * w.out_width)
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        winner = b.keep(ops, "winner", b.y.shape, np.int32) if b.training else None
+        ops.maxpool(b.x, self.window, b.y, winner)
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.dy is not None and b.dx is not None
+        ops.maxpool_backward(b.dy, b.kept["winner"], self.window, b.dx)

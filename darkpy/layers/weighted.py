@@ -1,0 +1,93 @@
+"""What [convolutional], [connected] and [local] share: a matrix product, batch norm or a bias, an activation."""
+
+import math
+
+from darkpy.backends.base import Backend, Finish, Moments, Tensor
+from darkpy.backends.structs import Activation
+from darkpy.formats.cfg import Section
+from darkpy.layers.base import Buffers, Layer, Shape
+from darkpy.layers.params import Param
+
+
+def matrix(shape: tuple[int, ...], groups: int, channels: int, pixels: int) -> Param:
+    """Weights whose rows each meet `channels` x `pixels` inputs, started as He et al. (2015) advise."""
+    depth = channels * pixels
+    rows = math.prod(shape) // depth // groups
+    return Param(shape, (groups, rows, depth), channels, pixels, spread=math.sqrt(2 / depth), decays=True)
+
+
+class Weighted(Layer):
+    batch_normalize = False
+    old_divisor = False  # inference divides by sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        super().__init__(section, index, input_shape)
+        if section.text("activation") in ("mish", "swish", "plse", "stair", "lhtan", "gelu", "relu6"):
+            section.refuse(activation=0)
+        self.activation = Activation[section.choice("activation", "logistic", Activation.__members__)]
+
+    @property
+    def kept_floats(self) -> int:  # type: ignore[override]
+        return self.output_shape.size
+
+    def normalization(self, width: int) -> dict[str, Param]:
+        """The arrays of batch norm, if the section asks for it."""
+        self.batch_normalize = self.section.flag("batch_normalize")
+        vector = (width,)
+        arrays = {
+            "scales": Param(vector, vector, start=1),
+            "rolling_mean": Param(vector, vector, trained=False),
+            "rolling_variance": Param(vector, vector, start=1, trained=False),
+        }
+        return arrays if self.batch_normalize else {}
+
+    def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
+        """The product of b.x and the weights, finished if `finish` is given."""
+        raise NotImplementedError
+
+    def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
+        raise NotImplementedError
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        if b.training is None:
+            return self.multiply(
+                ops, b, b.y, self.params.derived("finish", lambda last: self._fold(ops, last))
+            )
+        z = b.keep(ops, "z", b.y.shape)
+        self.multiply(ops, b, z, None)
+        finish, moments = self._batch_state(ops, b)
+        if moments:
+            arrays = self.params.tensors
+            ops.batch_moments(z, moments, self._rolling, b.training.rolling_weight)
+            ops.fold_batchnorm(arrays["scales"], arrays["biases"], moments, False, finish)
+        ops.activate(z, finish, b.y)
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.dy is not None
+        ops.activate_backward(
+            b.kept["z"], b.dy, *self._batch_state(ops, b), b.grads["biases"], b.grads.get("scales")
+        )
+        self.multiply_backward(ops, b, b.dy)
+
+    @property
+    def _rolling(self) -> Moments:
+        return Moments(self.params.tensors["rolling_mean"], self.params.tensors["rolling_variance"])
+
+    def _fold(self, ops: Backend, last: Finish | None) -> Finish:
+        """Inference: batch norm with fixed statistics is one gain and one shift per channel."""
+        biases = self.params.tensors["biases"]
+        if not self.batch_normalize:
+            return Finish(None, biases, self.activation)
+        finish = last or Finish(ops.empty(biases.shape), ops.empty(biases.shape), self.activation)
+        ops.fold_batchnorm(self.params.tensors["scales"], biases, self._rolling, self.old_divisor, finish)
+        return finish
+
+    def _batch_state(self, ops: Backend, b: Buffers) -> tuple[Finish, Moments | None]:
+        """Training: where this batch's gain, shift and statistics are kept."""
+        biases = self.params.tensors["biases"]
+        if not self.batch_normalize:
+            return Finish(None, biases, self.activation), None
+        gain, shift, mean, variance = (
+            b.keep(ops, name, biases.shape) for name in ("gain", "shift", "mean", "variance")
+        )
+        return Finish(gain, shift, self.activation), Moments(mean, variance)

@@ -1,0 +1,19 @@
+"""What a network finds in an image."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A classifier's opinion of one class."""
+
+    class_id: int
+    name: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Detection(Prediction):
+    """An object. `box` is x0, y0, x1, y1 in pixels of the upright image, clipped to it."""
+
+    box: tuple[float, float, float, float]

@@ -1,0 +1,24 @@
+"""Which part of an image a network sees in inference."""
+
+from darkpy.backends.structs import View
+from darkpy.layers.base import Shape
+
+
+def window_view(left: float, top: float, width: float, height: float, target: Shape) -> View:
+    """A rectangle of the source, stretched over the input as Darknet's resize_image does.
+
+    The corner pixels of both coincide, and there is no anti-aliasing. Pillow and OpenCV do otherwise.
+    """
+    across, down = (width - 1) / max(target.width - 1, 1), (height - 1) / max(target.height - 1, 1)
+    return View(left, across, 0, top, 0, down)
+
+
+def stretched(width: int, height: int, target: Shape) -> View:
+    return window_view(0, 0, width, height, target)
+
+
+def centred(width: int, height: int, target: Shape) -> View:
+    """The largest middle part that has the input's proportions (center_crop_image)."""
+    scale = min(width / target.width, height / target.height)
+    across, down = max(1, round(target.width * scale)), max(1, round(target.height * scale))
+    return window_view((width - across) // 2, (height - down) // 2, across, down, target)

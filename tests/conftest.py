@@ -1,0 +1,67 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+from emulator import emulated_backend
+
+from darkpy.backends import open_backend
+from darkpy.backends.cpu import CpuBackend, native
+from darkpy.backends.cuda import probe
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def missing(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@cache
+def backend(name):
+    if name == "cuda":
+        if obstacle := probe.obstacle():
+            (pytest.fail if os.environ.get("DARKPY_REQUIRE_GPU") else pytest.skip)(obstacle)
+        return open_backend("cuda")
+    if name.startswith("emulator"):
+        return emulated_backend(descending=name.endswith("down"))
+    return CpuBackend(threads=3, instruction_set=None if name == "cpu" else name)
+
+
+@pytest.fixture(params=[*native.instruction_sets(), "emulator-up", "emulator-down", GPU])
+def ops(request):
+    """Every back end: each instruction set that this processor runs, the emulator both ways, and a GPU."""
+    return backend(request.param)
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request):
+    """The real devices, for work too large to emulate."""
+    backend(request.param)
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = os.environ.get("DARKPY_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        missing("the folder of real weights and photos in DARKPY_TEST_DATA (see docs/testing.md)")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def darknet(tmp_path_factory):
+    if not oracle.LIBRARY.is_dir():
+        missing("Debian's darknet package")
+    return oracle.Darknet(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
