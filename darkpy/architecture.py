@@ -36,9 +36,7 @@ class Architecture:
         self.recipe = read_recipe(self.net, self.input_shape.width)
         self.layers: list[Layer] = []
         for index, section in enumerate(sections):
-            self.layers.append(
-                _build(section, index, self.layers[-1].output_shape if index else self.input_shape)
-            )
+            self.layers.append(_build(section, index, self.layers[-1].output_shape if index else self.input_shape))
         self._check_ends()
         for section in (self.net, *sections):
             section.report_unread()

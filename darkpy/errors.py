@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 log = logging.getLogger("darkpy")
 
@@ -16,3 +17,9 @@ def suggestion(word: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(choices)}."
+
+
+def require(package: str, purpose: str) -> None:
+    """For the packages that are extras."""
+    if find_spec(package) is None:
+        raise DarkpyError(f"{purpose} needs the {package} package:\n  pip install {package}")

@@ -20,7 +20,7 @@ from darkpy.formats.weights import Header
 from darkpy.layers.base import Shape
 from darkpy.layers.weighted import Weighted
 from darkpy.plan import Plan
-from darkpy.results import Detection, Prediction
+from darkpy.results import Detection, Detections, Prediction
 from darkpy.storage import WeightsFile, save_layers
 
 KEPT_PLANS = 3  # the batch sizes last used
@@ -62,9 +62,7 @@ def load(
 class Network:
     """Calls from several threads take turns."""
 
-    def __init__(
-        self, architecture: Architecture, ops: Backend, weights: WeightsFile | None = None, seed: int = 0
-    ):
+    def __init__(self, architecture: Architecture, ops: Backend, weights: WeightsFile | None = None, seed: int = 0):
         self.architecture, self.layers, self.ops = architecture, architecture.layers, ops
         self.header = weights.header if weights else Header()
         self.lock = threading.RLock()
@@ -126,13 +124,9 @@ class Network:
             return (ops.export(out, like=x),)
 
     @overload
-    def detect(
-        self, image: ImageLike, thresh: float | None = None, nms: float | None = None
-    ) -> list[Detection]: ...
+    def detect(self, image: ImageLike, thresh: float | None = None, nms: float | None = None) -> Detections: ...
     @overload
-    def detect(
-        self, image: Images, thresh: float | None = None, nms: float | None = None
-    ) -> list[list[Detection]]: ...
+    def detect(self, image: Images, thresh: float | None = None, nms: float | None = None) -> list[Detections]: ...
 
     def detect(self, image: ImageLike | Images, thresh: float | None = None, nms: float | None = None) -> Any:
         """The objects in a path, PIL image or uint8 RGB array [H, W, 3], best first. A list gives a list for each.
@@ -142,17 +136,16 @@ class Network:
         """
         head = self.architecture.head
         if not isinstance(head, layers.Detection):
-            raise DarkpyError(
-                f"{self.architecture.path} has no [detection] layer: use classify() or forward()"
-            )
+            raise DarkpyError(f"{self.architecture.path} has no [detection] layer: use classify() or forward()")
         thresh, nms = head.threshold if thresh is None else thresh, head.max_iou if nms is None else nms
         if not (0 <= thresh <= 1 and 0 <= nms <= 1):
             raise DarkpyError(f"thresh and nms lie between 0 and 1, not at {thresh} and {nms}")
 
-        def find(plan: Plan, pictures: list[Pixels]) -> list[list[Detection]]:
+        def find(plan: Plan, pictures: list[Pixels]) -> list[Detections]:
             boxes, scores = head.decode(self.ops, plan.output)
+            best = self.ops.download(scores).max(axis=(1, 2)).tolist()
             self.ops.suppress(boxes, scores, thresh, nms)
-            return list(map(self._detections, self.ops.download(boxes), self.ops.download(scores), pictures))
+            return list(map(self._detections, self.ops.download(boxes), self.ops.download(scores), best, pictures))
 
         return self._look(image, views.stretched, find)
 
@@ -170,8 +163,7 @@ class Network:
             rows = self.ops.download(plan.output).reshape(plan.batch, -1)
             best = np.argsort(-rows, axis=1, kind="stable")[:, :top].tolist()
             return [
-                [Prediction(i, self.names[i], float(row[i])) for i in ids]
-                for row, ids in zip(rows, best, strict=True)
+                [Prediction(i, self.names[i], float(row[i])) for i in ids] for row, ids in zip(rows, best, strict=True)
             ]
 
         return self._look(image, views.centred, rank)
@@ -188,9 +180,7 @@ class Network:
             for images, plan in self._turns(len(sources)):
                 pictures = [read_image(source, shape.channels) for source in sources[images]]
                 for i, pixels in enumerate(pictures):
-                    self.ops.sample_image(
-                        pixels, view(pixels.shape[1], pixels.shape[0], shape), plan.input[i]
-                    )
+                    self.ops.sample_image(pixels, view(pixels.shape[1], pixels.shape[0], shape), plan.input[i])
                 plan.forward()
                 results += interpret(plan, pictures)
         return results if sources is image else results[0]
@@ -199,18 +189,19 @@ class Network:
         """Any number of images, as runs that each fit one pass."""
         for first in range(0, count, self.ops.inference_batch):
             batch = min(self.ops.inference_batch, count - first)
-            self._plans[batch] = self._plans.pop(batch, None) or Plan(self.architecture, self.ops, batch)
+            known = batch in self._plans
+            self._plans[batch] = self._plans.pop(batch) if known else Plan(self.architecture, self.ops, batch)
             if len(self._plans) > KEPT_PLANS:
                 del self._plans[next(iter(self._plans))]
             yield slice(first, first + batch), self._plans[batch]
 
-    def _detections(self, boxes: Floats, scores: Floats, pixels: Pixels) -> list[Detection]:
+    def _detections(self, boxes: Floats, scores: Floats, best: float, pixels: Pixels) -> Detections:
         height, width, _ = pixels.shape
         centres, halves = boxes[:, :2], abs(boxes[:, 2:]) / 2
-        corners = (
-            np.hstack([centres - halves, centres + halves]).clip(0, 1) * (width, height, width, height)
-        ).tolist()
+        corners = (np.hstack([centres - halves, centres + halves]).clip(0, 1) * (width, height, width, height)).tolist()
         classes, places = np.nonzero(scores)
         found = zip(classes.tolist(), scores[classes, places].tolist(), places.tolist(), strict=True)
         detections = [Detection(c, self.names[c], score, tuple(corners[place])) for c, score, place in found]
-        return sorted(detections, key=lambda detection: -detection.score)
+        result = Detections(sorted(detections, key=lambda detection: -detection.score))
+        result.best_score = best
+        return result

@@ -41,9 +41,7 @@ class Plan:
     def __init__(self, architecture: Architecture, ops: Backend, batch: int, keep: bool = False) -> None:
         self.ops, self.batch, self.input_shape = ops, batch, architecture.input_shape
         self.input = x = ops.empty((batch, *self.input_shape))
-        order = _running_order(
-            architecture.layers, skip_idle=not keep, fuse_pools=ops.fuses_pooling and not keep
-        )
+        order = _running_order(architecture.layers, skip_idle=not keep, fuse_pools=ops.fuses_pooling and not keep)
         self.steps: list[Step] = []
         for (layer, shape), y in zip(order, self._allocate([shape for _, shape in order], keep), strict=True):
             self.steps.append(Step(layer, Buffers(x, y, self.training, pool=shape != layer.output_shape)))
@@ -54,9 +52,7 @@ class Plan:
         """Tensors for a chain. Unless they are wanted apart, two buffers take turns."""
         if apart:
             return [self.ops.empty((self.batch, *shape)) for shape in shapes]
-        pair = [
-            self.ops.empty((self.batch * max((s.size for s in shapes[i::2]), default=0),)) for i in range(2)
-        ]
+        pair = [self.ops.empty((self.batch * max((s.size for s in shapes[i::2]), default=0),)) for i in range(2)]
         return [pair[i % 2][: self.batch * s.size].reshape((self.batch, *s)) for i, s in enumerate(shapes)]
 
     def set_input(self, x: Tensor) -> None:
@@ -76,9 +72,7 @@ class TrainingPlan(Plan):
     def __init__(self, architecture: Architecture, ops: Backend, batch: int, keep: bool = False) -> None:
         head = architecture.head
         if head is None:
-            raise architecture.layers[-1].section.error(
-                "has no loss. End the cfg in [detection], [softmax] or [cost]."
-            )
+            raise architecture.layers[-1].section.error("has no loss. End the cfg in [detection], [softmax] or [cost].")
         self.training = Training(
             clock=ops.upload(np.zeros(2, np.int64)),
             truth=ops.empty((batch, head.truth_size)),
@@ -90,14 +84,10 @@ class TrainingPlan(Plan):
         self.backward_steps = [step for step in reversed(self.steps) if step.layer.index >= first]
         passing = self.backward_steps if keep else self.backward_steps[:-1]  # nobody needs the last one's dx
         gradients = self._allocate([layer.input_shape for layer, _ in passing], keep)
-        for (layer, buffers), dy, dx in zip(
-            self.backward_steps, [None, *gradients], [*gradients, None], strict=False
-        ):
+        for (layer, buffers), dy, dx in zip(self.backward_steps, [None, *gradients], [*gradients, None], strict=False):
             buffers.dy, buffers.dx = dy, dx
             specs = layer.params.specs
-            buffers.grads = {
-                name: ops.zeros(specs[name].device_shape) for name in specs if specs[name].trained
-            }
+            buffers.grads = {name: ops.zeros(specs[name].device_shape) for name in specs if specs[name].trained}
 
     def backward(self) -> None:
         for layer, buffers in self.backward_steps:

@@ -48,9 +48,7 @@ class WeightsFile:
 
     def _mismatch(self) -> DarkpyError:
         cfg, layers, start = self._architecture.path, self._architecture.layers, self.header.layout.size
-        message = (
-            f"{self.path}: has {start + self._payload:,} bytes, but {cfg} needs {start + self._ends[-1]:,}."
-        )
+        message = f"{self.path}: has {start + self._payload:,} bytes, but {cfg} needs {start + self._ends[-1]:,}."
         if self._payload > self._ends[-1]:
             message += f" {self._payload - self._ends[-1]:,} are left over after the last layer."
         elif self._ends_between_layers:
@@ -80,9 +78,7 @@ class WeightsFile:
             for name, spec in layer.params.specs.items():
                 values = self.floats(start, spec.size)
                 flipped = _stored_transposed(self.header, layer, name)
-                layer.params[name] = (
-                    values.reshape(spec.shape[::-1]).T if flipped else values.reshape(spec.shape)
-                )
+                layer.params[name] = values.reshape(spec.shape[::-1]).T if flipped else values.reshape(spec.shape)
                 start += 4 * spec.size
             self._map.madvise(mmap.MADV_DONTNEED)  # or the whole file would count toward our memory
 
@@ -105,12 +101,8 @@ def cut_weights(cfg: PathLike, source: PathLike, target: PathLike, layer_count: 
     architecture = Architecture(cfg)
     weights = WeightsFile(source, architecture, partial=True)
     if not 1 <= layer_count <= weights.layer_count:
-        raise DarkpyError(
-            f"cannot keep {layer_count} layers: {source} holds {weights.layer_count}, pools included"
-        )
+        raise DarkpyError(f"cannot keep {layer_count} layers: {source} holds {weights.layer_count}, pools included")
     if os.path.exists(target) and os.path.samefile(source, target):
-        raise DarkpyError(
-            f"{target}: that is the input, and its other layers would be lost. Choose another name."
-        )
+        raise DarkpyError(f"{target}: that is the input, and its other layers would be lost. Choose another name.")
     count = sum(layer.params.size for layer in architecture.layers[:layer_count])
     write_weights(target, replace(weights.header, seen=0), [weights.floats(0, count)])

@@ -18,7 +18,9 @@ def stretched(width: int, height: int, target: Shape) -> View:
 
 
 def centred(width: int, height: int, target: Shape) -> View:
-    """The largest middle part that has the input's proportions (center_crop_image)."""
-    scale = min(width / target.width, height / target.height)
-    across, down = max(1, round(target.width * scale)), max(1, round(target.height * scale))
-    return window_view((width - across) // 2, (height - down) // 2, across, down, target)
+    """The image resized until it just covers the input (resize_min), and then its middle."""
+    scale = max(target.width / width, target.height / height)
+    covering = Shape(max(target.height, int(height * scale)), max(target.width, int(width * scale)), target.channels)
+    view = stretched(width, height, covering)
+    left, top = (covering.width - target.width) // 2, (covering.height - target.height) // 2
+    return view._replace(left=left * view.xx, top=top * view.yy)

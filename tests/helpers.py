@@ -13,7 +13,7 @@ CFG = packaged("cfg")
 HEADERS = {
     "2015": struct.pack("<fffi", 1e-3, 0.9, 5e-4, 64),
     "0.1": struct.pack("<iiii", 0, 1, 0, 64),
-    "0.2": struct.pack("<iiiQ", 0, 2, 0, 64),
+    "0.2": struct.pack("<iiiQ", 0, 2, 0, 0),
 }
 
 
@@ -24,9 +24,7 @@ def assert_close(got, want, tolerance=1e-5, what="values"):
     error = got.ravel() - want.ravel()
     norm, size = np.linalg.norm(error), np.linalg.norm(want)
     assert norm <= tolerance * size, f"{what}: error {norm:.3g} against a norm of {size:.3g}"
-    assert abs(error).max() <= 4 * tolerance * abs(want).max(), (
-        f"{what}: worst element off by {abs(error).max():.3g}"
-    )
+    assert abs(error).max() <= 4 * tolerance * abs(want).max(), f"{what}: worst element off by {abs(error).max():.3g}"
 
 
 def write_cfg(text, path="net.cfg"):

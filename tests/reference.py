@@ -28,8 +28,7 @@ def convolve(x, weights, stride, padding, groups=1):
     parts = zip(np.split(x, groups, axis=1), np.split(np.float64(weights), groups), strict=True)
     size = weights.shape[-1]
     products = [
-        np.einsum("ncyxij,fcij->nfyx", windows(x, size, stride, padding, padding), w, optimize=True)
-        for x, w in parts
+        np.einsum("ncyxij,fcij->nfyx", windows(x, size, stride, padding, padding), w, optimize=True) for x, w in parts
     ]
     return np.concatenate(products, axis=1)
 
@@ -39,9 +38,7 @@ def convolve_gradients(x, weights, dy, stride, padding, groups):
     size, (_, _, height, width), (_, _, down, across) = weights.shape[-1], x.shape, dy.shape
     x = np.pad(np.float64(x), [(0, 0), (0, 0), (padding, padding), (padding, padding)])
     dx, dw = np.zeros_like(x), np.zeros(weights.shape)
-    by_group = [
-        np.split(a, groups, axis) for a, axis in [(x, 1), (dx, 1), (np.float64(dy), 1), (weights, 0), (dw, 0)]
-    ]
+    by_group = [np.split(a, groups, axis) for a, axis in [(x, 1), (dx, 1), (np.float64(dy), 1), (weights, 0), (dw, 0)]]
     for xs, dxs, dys, ws, dws in zip(*by_group, strict=True):
         for i, j in np.ndindex(size, size):
             under = np.s_[:, :, i : i + stride * down : stride, j : j + stride * across : stride]
@@ -71,9 +68,7 @@ def softmax(x):
 def iou(a, b):
     """Of two boxes given as centre and size."""
     a, b = np.float64(a), np.float64(b)
-    sides = np.minimum(a[:2] + a[2:] / 2, b[:2] + b[2:] / 2) - np.maximum(
-        a[:2] - a[2:] / 2, b[:2] - b[2:] / 2
-    )
+    sides = np.minimum(a[:2] + a[2:] / 2, b[:2] + b[2:] / 2) - np.maximum(a[:2] - a[2:] / 2, b[:2] - b[2:] / 2)
     return sides.prod() / (a[2:].prod() + b[2:].prod() - sides.prod()) if (sides > 0).all() else 0.0
 
 
@@ -92,22 +87,14 @@ def detection_terms(y, frozen, truth, grid):
         if row[0]:
             want = row[-4:]
             target = np.r_[want[:2] / grid.side, want[2:]]
-            guesses = [
-                np.r_[b[:2] / grid.side, b[2:] ** power] for b in split_detection(frozen, grid)[2][cell]
-            ]
+            guesses = [np.r_[b[:2] / grid.side, b[2:] ** power] for b in split_detection(frozen, grid)[2][cell]]
             overlaps = [iou(guess, target) for guess in guesses]
-            best = (
-                np.argmax(overlaps)
-                if max(overlaps) > 0
-                else np.argmin(np.linalg.norm(guesses - target, axis=1))
-            )
+            best = np.argmax(overlaps) if max(overlaps) > 0 else np.argmin(np.linalg.norm(guesses - target, axis=1))
             best = int(want[2] * want[3] < 0.1) if grid.forced else best
             others.remove(best)
             terms[0] += grid.coord_scale * np.sum((boxes[cell, best, :2] - want[:2]) ** 2)
             terms[1] += grid.coord_scale * np.sum((boxes[cell, best, 2:] - want[2:] ** (1 / power)) ** 2)
-            terms[2] += (
-                grid.object_scale * (confidences[cell, best] - (overlaps[best] if grid.rescore else 1)) ** 2
-            )
+            terms[2] += grid.object_scale * (confidences[cell, best] - (overlaps[best] if grid.rescore else 1)) ** 2
             terms[4] += grid.class_scale * np.sum((classes[cell] - row[1:-4]) ** 2)
         terms[3] += grid.noobject_scale * np.sum(confidences[cell, others] ** 2)
     return terms / 2

@@ -51,14 +51,14 @@ def finish(z, params, activation):
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 def test_activations(ops, rng, activation):
     section = f"[convolutional] filters=3 activation={activation}"
-    check_layer(
-        ops, rng, section, lambda x, p: finish(reference.convolve(x, p["weights"], 1, 0), p, activation)
-    )
+    check_layer(ops, rng, section, lambda x, p: finish(reference.convolve(x, p["weights"], 1, 0), p, activation))
 
 
 @pytest.mark.parametrize("normalize, stride, groups", [(0, 2, 1), (1, 1, 2), (1, 3, 1)])
 def test_convolutional(ops, rng, normalize, stride, groups):
-    section = f"[conv] batch_normalize={normalize} filters=6 size=3 stride={stride} pad=1 groups={groups} activation=leaky"
+    section = (
+        f"[conv] batch_normalize={normalize} filters=6 size=3 stride={stride} pad=1 groups={groups} activation=leaky"
+    )
     check_layer(
         ops,
         rng,
@@ -78,9 +78,7 @@ def test_connected(ops, rng, normalize):
 @pytest.mark.parametrize("size, stride, pad", [(3, 2, 1), (2, 2, 0)])
 def test_local(ops, rng, size, stride, pad):
     section = f"[local] filters=2 size={size} stride={stride} pad={pad} activation=leaky"
-    check_layer(
-        ops, rng, section, lambda x, p: finish(reference.local(x, p["weights"], stride, pad), p, "leaky")
-    )
+    check_layer(ops, rng, section, lambda x, p: finish(reference.local(x, p["weights"], stride, pad), p, "leaky"))
 
 
 @pytest.mark.parametrize("size, stride", [(2, 2), (2, 1), (3, 2), (2, 3)])
@@ -99,9 +97,7 @@ def test_avgpool(ops, rng):
 
 def test_dropout_uses_one_mask_both_ways(ops, rng):
     net = network_on(ops, write_cfg("[net] width=5 height=7 channels=4 [dropout] probability=.4 [cost]"))
-    scaled_mask = darknet_order(
-        ops, train_pass(net, np.ones((3, 4, 7, 5)), np.zeros((3, 140))).steps[0].buffers.y
-    )
+    scaled_mask = darknet_order(ops, train_pass(net, np.ones((3, 4, 7, 5)), np.zeros((3, 140))).steps[0].buffers.y)
     assert 0.3 < (scaled_mask == 0).mean() < 0.5
     check_layer(ops, rng, "[dropout] probability=.4", lambda x, _: x * (scaled_mask > 0) / 0.6)
 
@@ -128,9 +124,7 @@ def test_softmax_gives_the_gradient_of_cross_entropy_once(ops, rng, ending):
 @pytest.mark.parametrize("options", ["sqrt=1 rescore=1", "sqrt=0", "sqrt=1 forced=1"])
 def test_detection_loss_is_half_the_papers(ops, rng, options):
     scales = "coord_scale=5 noobject_scale=.5 object_scale=2 class_scale=3"
-    net = network_on(
-        ops, write_cfg(f"[net] inputs=153 [detection] side=3 num=3 classes=2 coords=4 {scales} {options}")
-    )
+    net = network_on(ops, write_cfg(f"[net] inputs=153 [detection] side=3 num=3 classes=2 coords=4 {scales} {options}"))
     grid = net.layers[0].grid
     frozen, truth = (
         np.float64(rng.uniform(-0.3, 1, (3, 153)).astype(np.float32)),

@@ -129,9 +129,7 @@ def test_convolutions_of_random_shapes(ops, rng):
         )
 
 
-@pytest.mark.parametrize(
-    "size, stride, padding", [(2, 2, 1), (2, 1, 1), (3, 2, 2), (3, 3, 0), (2, 3, 1), (5, 1, 4)]
-)
+@pytest.mark.parametrize("size, stride, padding", [(2, 2, 1), (2, 1, 1), (3, 2, 2), (3, 3, 0), (2, 3, 1), (5, 1, 4)])
 def test_maxpool_padding_never_wins(ops, rng, size, stride, padding):
     x = -1 - rng.random((2, 19, 13, 7), np.float32)  # all negative: padding with zeros would show
     want = reference.maxpool(x, size, stride, padding)
@@ -183,9 +181,7 @@ def test_batchnorm_gradient_over_many_rows(ops, rng):
     g = dy / np.cosh(normalised * scales + biases) ** 2
     assert_close(ops.download(dbiases), g.sum(0))
     assert_close(ops.download(dscales), (g * normalised).sum(0))
-    assert_close(
-        ops.download(dz), scales / deviation * (g - g.mean(0) - normalised * (g * normalised).sum(0) / 699)
-    )
+    assert_close(ops.download(dz), scales / deviation * (g - g.mean(0) - normalised * (g * normalised).sum(0) / 699))
 
 
 def test_dropout_masks_follow_the_image_not_the_batch(ops):
@@ -210,11 +206,7 @@ def test_crop_takes_the_centre_or_any_mirrored_window(ops, rng):
 
     ops.crop(ops.upload(x), cropping, clock(ops, 0, 0), 0, out)
     windows = np.array(
-        [
-            2 * x[0, y : y + 5, left : left + 4][:, ::way] - 1
-            for y, left in np.ndindex(2, 4)
-            for way in (1, -1)
-        ]
+        [2 * x[0, y : y + 5, left : left + 4][:, ::way] - 1 for y, left in np.ndindex(2, 4) for way in (1, -1)]
     )
     matches = abs(ops.download(out)[:, None] - windows).max(axis=(2, 3, 4)) < 1e-6
     assert matches.any(axis=1).all() and matches.any(axis=0).all()
@@ -222,9 +214,7 @@ def test_crop_takes_the_centre_or_any_mirrored_window(ops, rng):
 
 def test_sampling_is_bilinear_and_repeats_the_edge(ops):
     y, x = np.mgrid[:9, :13]
-    pixels = np.stack([10 * x, 20 * y, x * y], axis=2).astype(
-        np.uint8
-    )  # bilinear in x and y, so exact anywhere
+    pixels = np.stack([10 * x, 20 * y, x * y], axis=2).astype(np.uint8)  # bilinear in x and y, so exact anywhere
     out = unwritten(ops, 11, 10, 3)
     ops.sample_image(pixels, View(14.5, -1.7, 0.1, -2, 0.2, 1.1), out)
     y, x = np.mgrid[:11, :10]

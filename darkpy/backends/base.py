@@ -224,13 +224,9 @@ class Backend(ABC):
         rows = z.size // width
         sums = self._sums(rows, width)
         self.launch_sums("sum_moments", z, rows=rows, width=width, sums=sums)
-        self.launch(
-            "finish_moments", width, z, rows, width, sums, sums.shape[0], rolling_weight, *out, *rolling
-        )
+        self.launch("finish_moments", width, z, rows, width, sums, sums.shape[0], rolling_weight, *out, *rolling)
 
-    def fold_batchnorm(
-        self, scales: Tensor, biases: Tensor, moments: Moments, old_divisor: bool, out: Finish
-    ) -> None:
+    def fold_batchnorm(self, scales: Tensor, biases: Tensor, moments: Moments, old_divisor: bool, out: Finish) -> None:
         self.launch("fold_batchnorm", scales.size, scales, biases, *moments, old_divisor, out.gain, out.shift)
 
     def activate_backward(
@@ -272,9 +268,7 @@ class Backend(ABC):
         self.launch_rows("maxpool", out.size // window.channels, window.channels, x, window, out, winner)
 
     def maxpool_backward(self, dy: Tensor, winner: Tensor, window: Window, out: Tensor) -> None:
-        self.launch_rows(
-            "maxpool_backward", out.size // window.channels, window.channels, dy, winner, window, out
-        )
+        self.launch_rows("maxpool_backward", out.size // window.channels, window.channels, dy, winner, window, out)
 
     def avgpool(self, x: Tensor, out: Tensor) -> None:
         self.launch("avgpool", out.size, x, x.size // out.size, x.shape[-1], out)

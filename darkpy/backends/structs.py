@@ -35,7 +35,7 @@ class Window(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """Row-major C[m, n] (+)= A[m, k] B[k, n], several times. A stride leads to the next row, `next` to the next product."""
+    """Row-major C[m, n] (+)= A[m, k] B[k, n]. A stride leads to the next row, `next` to the next product."""
 
     m: int
     n: int

@@ -1,0 +1,1 @@
+"""Datasets, augmentation and the loader that feeds training."""

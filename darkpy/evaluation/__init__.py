@@ -1,0 +1,1 @@
+"""Scores: average precision, accuracy and the kinds of error."""

@@ -150,9 +150,7 @@ def read_cfg(path: PathLike) -> list[Section]:
         if header := re.fullmatch(r"\[([^]]*)\]([#;].*)?", line):
             sections.append(Section(ALIASES.get(header[1], header[1]), path, number))
         elif line[0] == "[":
-            raise DarkpyError(
-                f"{path}:{number}: {line[:40]} is no section name. Write [name] on its own line."
-            )
+            raise DarkpyError(f"{path}:{number}: {line[:40]} is no section name. Write [name] on its own line.")
         elif sections:
             key, _, value = line.partition("=")
             sections[-1].add(key, value, number)

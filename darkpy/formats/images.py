@@ -1,5 +1,6 @@
 """Pictures as people save them -> upright bytes, [height, width, channels]."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from darkpy.errors import DarkpyError
-from darkpy.formats.files import PathLike
+from darkpy.formats.files import PathLike, explained
 
 Pixels = NDArray[np.uint8]
 ImageLike = PathLike | Image.Image | Pixels
@@ -34,18 +35,15 @@ def images_in(folder: Path) -> list[Path]:
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        # Given a path, Pillow maps raw files into memory, and then misreads a rotated TIFF.
+        with open(path, "rb") as file, Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise DarkpyError(
-                    f"{path}: {image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels"
-                )
+                raise DarkpyError(f"{path}: {image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
             yield image
     except UnidentifiedImageError as error:
         raise DarkpyError(f"{path}: not an image") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DarkpyError(
-            f"{path}: cannot read the image: {getattr(error, 'strerror', None) or error}"
-        ) from error
+        raise DarkpyError(f"{path}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_size(path: PathLike) -> tuple[int, int, bool]:
@@ -58,6 +56,14 @@ def read_size(path: PathLike) -> tuple[int, int, bool]:
         return width, height, orientation in range(2, 9)
 
 
+def check_whole(path: PathLike) -> None:
+    """Finds a truncated file quickly: one that ends as a JPEG or a PNG should is not decoded."""
+    with explained(path, "read"), open(path, "rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 8))
+        if not file.read().endswith((b"\xff\xd9", b"IEND\xaeB`\x82")):
+            read_image(path)
+
+
 def read_image(source: ImageLike, channels: int = 3) -> Pixels:
     if channels not in MODES:
         raise DarkpyError(f"images have 1 or 3 channels, but the network takes {channels}: use forward()")
@@ -68,9 +74,7 @@ def read_image(source: ImageLike, channels: int = 3) -> Pixels:
             or source.ndim < 2
             or not source.size
         ):
-            raise DarkpyError(
-                f"an image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}"
-            )
+            raise DarkpyError(f"an image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}")
         if source.shape[2:] == (channels,):
             return np.ascontiguousarray(source)
         source = Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)

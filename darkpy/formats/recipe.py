@@ -84,9 +84,7 @@ def read_recipe(net: Section, width: int) -> Recipe:
     )
     if schedule.policy == "steps" and not 0 < len(schedule.steps) <= len(schedule.scales):
         counts = f"{len(schedule.steps)} steps and {len(schedule.scales)} scales"
-        raise net.error(
-            f"has policy=steps, which needs steps= and a scale for each. It has {counts}.", "policy"
-        )
+        raise net.error(f"has policy=steps, which needs steps= and a scale for each. It has {counts}.", "policy")
     augmentation = Augmentation(
         flip=net.flag("flip", True),
         hue=net.float("hue", 0),

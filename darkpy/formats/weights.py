@@ -58,9 +58,7 @@ def read_header(file: BinaryIO) -> tuple[Header, int]:
         )
     header = Header(*struct.unpack_from("<iii", start.ljust(12, b"\0")))
     if size < header.layout.size:
-        raise DarkpyError(
-            f"{file.name}: has only {size} bytes, too few even for the header of a weights file"
-        )
+        raise DarkpyError(f"{file.name}: has only {size} bytes, too few even for the header of a weights file")
     file.seek(header.layout.size)
     return replace(header, seen=header.layout.unpack_from(start)[3]), size - header.layout.size
 

@@ -97,9 +97,7 @@ class Layer:
         """A window over this layer's input. `padding` is the total of both sides."""
         height, width, channels = self.input_shape
         if size > min(height, width) + padding:
-            raise self.section.error(
-                f"has size={size}, which does not fit its input of {self.input_shape}", "size"
-            )
+            raise self.section.error(f"has size={size}, which does not fit its input of {self.input_shape}", "size")
         if max(size, stride, padding) > 1 << 12:
             raise self.section.error("has a size, stride or padding over the limit of 4096")
         down, across = ((side + padding - size) // stride + 1 for side in (height, width))

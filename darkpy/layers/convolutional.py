@@ -10,15 +10,11 @@ class Convolutional(Weighted):
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)
-        filters, size, stride, groups = (
-            section.int(key, 1) for key in ("filters", "size", "stride", "groups")
-        )
+        filters, size, stride, groups = (section.int(key, 1) for key in ("filters", "size", "stride", "groups"))
         padding = section.int("padding", 0, low=0)
         if section.flag("pad"):
             padding = size // 2
-        section.refuse(
-            binary=0, xnor=0, flipped=0, dilation=1, antialiasing=0, stride_x=stride, stride_y=stride
-        )
+        section.refuse(binary=0, xnor=0, flipped=0, dilation=1, antialiasing=0, stride_x=stride, stride_y=stride)
         section.refuse(share_index=-1_000_000_000, coordconv=0, sway=0, rotate=0, stretch=0, stretch_sway=0)
         if input_shape.channels % groups or filters % groups:
             raise section.error(

@@ -45,9 +45,7 @@ class Detection(Head):
             return
         formula = f"  side*side * (num*(coords+1) + classes) = {side}*{side} * ({num}*5 + {classes})"
         if source.kind != "connected":
-            raise source.error(
-                f"gives {self.input_shape}, {found} values, but [detection] needs {needed}\n{formula}"
-            )
+            raise source.error(f"gives {self.input_shape}, {found} values, but [detection] needs {needed}\n{formula}")
         fitting, rest = divmod(found - side * side * 5 * num, side * side)
         other_cure = f", or change classes to {fitting}" if fitting > 0 and not rest else ""
         raise source.error(
@@ -62,9 +60,7 @@ class Detection(Head):
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.training and b.dx is not None
-        ops.detection_loss(
-            b.y, b.training.truth, self.grid, b.training.clock, self.index, b.dx, b.training.loss
-        )
+        ops.detection_loss(b.y, b.training.truth, self.grid, b.training.clock, self.index, b.dx, b.training.loss)
 
     def decode(self, ops: Backend, y: Tensor) -> tuple[Tensor, Tensor]:
         """Boxes [N, count, 4] as centre and size in fractions of the image, and scores [N, classes, count]."""

@@ -14,17 +14,13 @@ class Local(Weighted):
         pad = section.int("pad", 0, low=0)
         if pad and (size, pad) != (3, 1):
             # Darknet pads by `pad` pixels, but computes the output's size as if by size // 2.
-            raise section.error(
-                "takes pad=0, or pad=1 with size=3. Darknet misreads its memory otherwise.", "pad"
-            )
+            raise section.error("takes pad=0, or pad=1 with size=3. Darknet misreads its memory otherwise.", "pad")
         window = self.window = self.slide(size, stride, 2 * pad)
         down, across, channels = window.out_height, window.out_width, input_shape.channels
         self.output_shape = Shape(down, across, filters)
         self.params = Params(
             biases=Param((filters, down, across), (self.output_shape.size,), filters, window.positions),
-            weights=matrix(
-                (down, across, filters, channels, size, size), window.positions, channels, size * size
-            ),
+            weights=matrix((down, across, filters, channels, size, size), window.positions, channels, size * size),
         )
         self.flops = 2 * self.output_shape.size * window.cells
         self.details = f"{size}x{size}/{stride}"

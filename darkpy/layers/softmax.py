@@ -19,9 +19,7 @@ class Softmax(Head):
         section.refuse(tree=0, spatial=0)
         section.ignore("noloss")  # only the last layer has a loss here
         if input_shape.size % self.groups:
-            raise section.error(
-                f"has groups={self.groups}, which does not divide its {input_shape.size} inputs"
-            )
+            raise section.error(f"has groups={self.groups}, which does not divide its {input_shape.size} inputs")
         self.classes = self.truth_size = input_shape.size
         self.output_shape = Shape(1, 1, input_shape.size)
 

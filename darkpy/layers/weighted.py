@@ -50,9 +50,7 @@ class Weighted(Layer):
 
     def forward(self, ops: Backend, b: Buffers) -> None:
         if b.training is None:
-            return self.multiply(
-                ops, b, b.y, self.params.derived("finish", lambda last: self._fold(ops, last))
-            )
+            return self.multiply(ops, b, b.y, self.params.derived("finish", lambda last: self._fold(ops, last)))
         z = b.keep(ops, "z", b.y.shape)
         self.multiply(ops, b, z, None)
         finish, moments = self._batch_state(ops, b)
@@ -64,9 +62,7 @@ class Weighted(Layer):
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dy is not None
-        ops.activate_backward(
-            b.kept["z"], b.dy, *self._batch_state(ops, b), b.grads["biases"], b.grads.get("scales")
-        )
+        ops.activate_backward(b.kept["z"], b.dy, *self._batch_state(ops, b), b.grads["biases"], b.grads.get("scales"))
         self.multiply_backward(ops, b, b.dy)
 
     @property

@@ -1,0 +1,1 @@
+"""The schedule, the update, the loop and its checkpoints."""

@@ -1,5 +1,5 @@
 // The kernels that both devices share. Here each KERNEL becomes a __global__ function (see portable.h).
+// Those of common/normalize.h are compiled with normalize.cu.
 #include "../common/detection.h"
 #include "../common/images.h"
-#include "../common/normalize.h"
 #include "../common/simple.h"

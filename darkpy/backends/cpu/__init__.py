@@ -19,6 +19,14 @@ CACHE_LINE = 64
 UNFINISHED = Finish(None, None, Activation.linear)
 
 
+def available_memory() -> int:
+    """In bytes, within the limit of the container if there is one."""
+    [kilobytes] = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    return min(int(kilobytes) * 1024, int(allowed)) if allowed.isdecimal() else int(kilobytes) * 1024
+
+
 class CpuBackend(Backend):
     inference_batch = 8
     column_floats = 1 << 23
@@ -48,21 +56,13 @@ class CpuBackend(Backend):
         return np.array(x)
 
     def borrow(self, values: Any) -> Tensor:
-        return (
-            np.require(values, requirements="CA")
-            if isinstance(values, np.ndarray)
-            else super().borrow(values)
-        )
+        return np.require(values, requirements=["C", "A"]) if isinstance(values, np.ndarray) else super().borrow(values)
 
     def free_memory(self) -> int:
-        match = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-        assert match
-        return int(match[1]) * 1024
+        return available_memory()
 
     def _call(self, kernel: str, *arguments: object) -> None:
-        getattr(self._module, kernel)(
-            self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments]
-        )
+        getattr(self._module, kernel)(self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments])
 
     def launch(self, kernel: str, items: int, *arguments: object) -> None:
         self._call(kernel, items, *arguments)
@@ -88,9 +88,7 @@ class CpuBackend(Backend):
 
     def pack_filters(self, w: Tensor, reuse: Tensor | None = None) -> Tensor:
         groups, filters, depth = w.shape
-        packed = (
-            self.empty((groups, -(-filters // self._panel), depth, self._panel)) if reuse is None else reuse
-        )
+        packed = self.empty((groups, -(-filters // self._panel), depth, self._panel)) if reuse is None else reuse
         self._call("pack_filters", w, groups, filters, depth, packed)
         return packed
 

@@ -39,9 +39,7 @@ class CudaBackend(Backend):
         self.description = f"{runtime.name}, {precision}"
         self._cublas_workspace = self.empty((WORKSPACE_BYTES // 4,))
         with runtime.current():
-            self._cublas = Cublas(
-                runtime.load_cublas(), runtime.stream, _address(self._cublas_workspace), precision
-            )
+            self._cublas = Cublas(runtime.load_cublas(), runtime.stream, _address(self._cublas_workspace), precision)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Tensor:
         tensor: Tensor = self.runtime.empty(shape, dtype)

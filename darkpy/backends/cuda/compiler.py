@@ -34,9 +34,7 @@ def compile_cubin(unit: Path, architecture: int, *extra_options: str) -> tuple[b
             f"NVRTC {nvrtc_version()} cannot compile for this GPU (sm_{architecture}). "
             "Cards before Turing need darkpy's cuda12 extra, the newest ones cuda13."
         )
-    options = [
-        option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}", *extra_options)
-    ]
+    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}", *extra_options)]
     [program] = _checked(nvrtc.nvrtcCreateProgram(expanded(unit).encode(), unit.name.encode(), 0, [], []))
     try:
         [failed] = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -58,6 +58,4 @@ class Cublas:
             self._call("cublasGemmEx", *start, *left, *right, beta, *out, self._compute, ANY_ALGORITHM)
         else:
             matrices = (*left, g.b_next, *right, g.a_next, beta, *out, g.c_next)
-            self._call(
-                "cublasGemmStridedBatchedEx", *start, *matrices, g.products, self._compute, ANY_ALGORITHM
-            )
+            self._call("cublasGemmStridedBatchedEx", *start, *matrices, g.products, self._compute, ANY_ALGORITHM)

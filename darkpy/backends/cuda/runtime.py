@@ -87,7 +87,5 @@ class CupyRuntime:
                 if kernel.unit not in self._modules:
                     cubin = cached_cubin(packaged("kernels") / "cuda" / kernel.unit, self.architecture)
                     self._modules[kernel.unit] = self._cupy.RawModule(path=str(cubin))
-                self._kernels[kernel.name] = self._modules[kernel.unit].get_function(
-                    kernel.name
-                )  # a RawKernel
+                self._kernels[kernel.name] = self._modules[kernel.unit].get_function(kernel.name)  # a RawKernel
             self._kernels[kernel.name](grid, block, arguments)

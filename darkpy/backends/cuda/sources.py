@@ -38,9 +38,7 @@ class Signature(NamedTuple):
                 return TYPES[kind](given)
         elif type(given).__name__ == kind:
             fields = pack(given)
-            return np.frombuffer(
-                fields, [("fields", np.int32, len(fields) // 4)]
-            )  # CuPy passes this by value
+            return np.frombuffer(fields, [("fields", np.int32, len(fields) // 4)])  # CuPy passes this by value
         raise TypeError(f"{self.name} takes a contiguous {kind}, not {given!r}")
 
 
@@ -55,9 +53,7 @@ def expanded(path: Path, seen: set[Path] | None = None) -> str:
         return ""
     done.add(path)
     text = path.read_text().replace("#pragma once", "")
-    return re.sub(
-        r'^#include "(.+)"', lambda match: expanded(path.parent / match[1], done), text, flags=re.MULTILINE
-    )
+    return re.sub(r'^#include "(.+)"', lambda match: expanded(path.parent / match[1], done), text, flags=re.MULTILINE)
 
 
 @cache
@@ -65,8 +61,6 @@ def signatures() -> dict[str, Signature]:
     found = {}
     for unit in units():
         for name, parameters in KERNEL.findall(expanded(unit)):
-            types = (
-                " ".join(parameter.replace("const ", "").split()[:-1]) for parameter in parameters.split(",")
-            )
+            types = (" ".join(parameter.replace("const ", "").split()[:-1]) for parameter in parameters.split(","))
             found[name] = Signature(name, unit.name, tuple(types))
     return found

@@ -1,0 +1,49 @@
+"""The `darkpy` command."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from darkpy import __version__
+from darkpy.cli import check, doctor, partial, quickstart, summary, test, train, valid
+from darkpy.cli.terminal import Notices, say
+from darkpy.errors import DarkpyError, log
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    quickstart.quickstart,
+    test.test,
+    train.train,
+    valid.valid,
+    check.check,
+    summary.summary,
+    partial.partial,
+    doctor.doctor,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def darkpy(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Run, train and debug YOLO from Darknet's .cfg and .weights files."""
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    # NumPy only does bookkeeping here. Its idle BLAS threads would spin on the cores that our kernels need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    log.handlers = [Notices()]
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="darkpy")
+    except DarkpyError as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except MemoryError as error:
+        say(f"error: out of memory. {error}\nIn training, more --subdivisions need less.")
+        sys.exit(2)

@@ -1,0 +1,43 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from darkpy.cli import options
+from darkpy.cli.terminal import say, show
+from darkpy.cli.train import training_progress
+
+
+def quickstart(
+    out: Annotated[Path, typer.Option(help="The folder for the weights and pictures.")] = Path("quickstart"),
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Train a small YOLOv1 on generated scenes, score it on unseen ones, and draw what it finds."""
+    from PIL import Image
+
+    from darkpy.data.scenes import scenes
+    from darkpy.drawing import contact_sheet, draw_detections, save_picture
+    from darkpy.evaluation.score import PROTOCOLS, find_objects, score_objects
+    from darkpy.formats.files import packaged
+    from darkpy.network import load
+    from darkpy.training.loop import train
+
+    cfg, classes = packaged("cfg") / "quickstart.cfg", 3
+    say("A small YOLOv1 learns to find coloured shapes. This takes about a minute on two cores.")
+    with training_progress() as on_step:
+        where: dict[str, Any] = {"device": device, "precision": precision, "threads": threads}
+        weights = train(
+            cfg, data=scenes(3000, classes, 224, seed=0), backup=out, overwrite=True, on_step=on_step, **where
+        )
+
+    network, unseen = load(cfg, weights, device=device, threads=threads), scenes(200, classes, 224, seed=1)
+    score = score_objects(find_objects(network, unseen), "voc12")
+    shown = [sample.pixels() for sample in unseen.samples[:8]]
+    save_picture(contact_sheet(list(map(draw_detections, shown, network.detect(shown)))), out / "detections.png")
+    save_picture(Image.fromarray(shown[0]), out / "scene.png")
+    show(f"AP50 {score.ap50:.3f} on {len(unseen.samples)} unseen scenes ({PROTOCOLS['voc12']})")
+    show(f"Its detections are drawn in {out / 'detections.png'}. Try it yourself:")
+    show("  " + shlex.join(["darkpy", "test", "cfg/quickstart.cfg", str(weights), str(out / "scene.png")]))

@@ -1,0 +1,80 @@
+"""Results go to standard output, all else to standard error. Users' text is never read as markup or escapes."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+QUIET_SECONDS = 10  # between lines of progress, where there is no terminal to redraw
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
+
+
+def show_table(rows: Sequence[Sequence[object]], align: str) -> None:
+    """`align` has a < or a > for each column."""
+    from rich.cells import cell_len
+
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        show(
+            "  ".join(
+                c + gap if side == "<" else gap + c for c, gap, side in zip(row, gaps, align, strict=True)
+            ).rstrip()
+        )
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Gives a function of the work done, the total, and a few words."""
+    if not sys.stderr.isatty():
+        next_line = 0.0
+
+        def write_line(done: int, total: int, words: str) -> None:
+            nonlocal next_line
+            if done == total or time.monotonic() >= next_line:
+                say(f"{done}/{total} {words}")
+                next_line = time.monotonic() + QUIET_SECONDS
+
+        yield write_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    bar = Progress(
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    task = bar.add_task("")
+
+    def redraw(done: int, total: int, words: str) -> None:
+        bar.update(task, completed=done, total=total, description=words)
+        bar.start()  # not before there is something to show
+
+    try:
+        yield redraw
+    finally:
+        bar.stop()

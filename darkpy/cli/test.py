@@ -1,0 +1,142 @@
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from darkpy.cli import options
+from darkpy.cli.terminal import say, show
+from darkpy.errors import DarkpyError
+from darkpy.results import Detection, Detections, Prediction
+
+if TYPE_CHECKING:
+    from darkpy.formats.images import Pixels
+
+
+SUFFIX = "_detections.jpg"
+
+
+def test(
+    cfg: options.Cfg,
+    weights: options.Weights,
+    images: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Images and folders. Without any, paths are read from standard input."),
+    ] = None,
+    names: options.Names = None,
+    thresh: Annotated[float | None, typer.Option(help="Keep scores above this. YOLOv1's default is 0.2.")] = None,
+    nms: Annotated[
+        float | None, typer.Option(help="Suppress overlaps above this IoU. YOLOv1's default is 0.4.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder for pictures: predictions, or none with --json.")] = None,
+    as_json: options.Json = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "fp32",
+    threads: options.Threads = None,
+) -> None:
+    """Detect objects in images and draw them, or classify images."""
+    from darkpy.data.prefetch import prefetched
+    from darkpy.drawing import draw_detections, save_picture
+    from darkpy.formats.files import make_folder
+    from darkpy.formats.images import read_image
+    from darkpy.network import load
+
+    paths = _expanded(images or _typed_paths())
+    network = load(cfg, weights, names, device, precision, threads=threads)
+    say(f"Running on {network.device}.")
+    folder = out or (None if as_json else Path("predictions"))
+    pictures = _picture_paths(paths, make_folder(folder)) if folder and network.is_detector else {}
+    size, channels, unread = network.ops.inference_batch, network.architecture.input_shape.channels, []
+
+    def read(path: Path) -> "tuple[Path, Pixels | DarkpyError]":
+        try:
+            return path, read_image(path, channels)
+        except DarkpyError as error:
+            return path, error
+
+    def results() -> "Iterator[tuple[Path, Pixels, Any]]":
+        decoded = prefetched(read, paths, ahead=2 * size)
+        while batch := list(islice(decoded, size)):
+            for path, error in batch:
+                if isinstance(error, DarkpyError):
+                    say(f"error: {error}")
+                    unread.append(path)
+            good = [(path, pixels) for path, pixels in batch if not isinstance(pixels, DarkpyError)]
+            arrays = [pixels for _, pixels in good]
+            found: Sequence[Sequence[Prediction]]
+            found: list[Any] = network.detect(arrays, thresh, nms) if network.is_detector else network.classify(arrays)
+            for (path, pixels), items in zip(good, found, strict=True):
+                _print(path, pixels.shape[1], pixels.shape[0], items, as_json)
+                yield path, pixels, items
+
+    def draw(result: "tuple[Path, Pixels, Any]") -> None:
+        path, pixels, detections = result
+        if pictures:
+            save_picture(draw_detections(pixels, detections), pictures[path])
+
+    done = sum(1 for _ in prefetched(draw, results(), ahead=size))
+    if pictures and done:
+        say(f"Drew {pictures[paths[0]]}." if len(paths) == 1 else f"Drew {done} pictures in {folder}.")
+    if unread and len(paths) > 1:
+        raise DarkpyError(f"{len(unread)} of {len(paths)} images could not be read")
+    if unread:
+        raise typer.Exit(2)
+
+
+def _typed_paths() -> list[Path]:
+    if sys.stdin.isatty():
+        say("Type image paths, one on each line, then Ctrl-D.")
+    paths = [Path(text) for line in sys.stdin if (text := line.strip())]
+    if not paths:
+        raise DarkpyError("no image was given")
+    return paths
+
+
+def _expanded(given: list[Path]) -> list[Path]:
+    from darkpy.formats.images import images_in
+
+    paths = []
+    for path in given:
+        inside = images_in(path) if os.path.isdir(path) else [path]
+        if not inside:
+            raise DarkpyError(f"{path}: has no images")
+        # A folder may hold the pictures of an earlier run.
+        paths += [image for image in inside if not image.name.endswith(SUFFIX)] or inside
+    return list(dict.fromkeys(paths))
+
+
+def _picture_paths(images: list[Path], folder: Path) -> dict[Path, Path]:
+    """Distinct from each other and from every input."""
+    home, pictures = folder.resolve(), {}
+    taken = {image.resolve() for image in images}
+    numbers: dict[str, int] = {}
+    for image in images:
+        name = image.stem + SUFFIX
+        while home / name in taken:
+            numbers[image.stem] = numbers.get(image.stem, 1) + 1
+            name = f"{image.stem}-{numbers[image.stem]}{SUFFIX}"
+        taken.add(home / name)
+        pictures[image] = folder / name
+    return pictures
+
+
+def _print(path: Path, width: int, height: int, items: Sequence[Prediction], as_json: bool) -> None:
+    if isinstance(items, Detections) and not items:
+        say(f"{path}: nothing scores above the threshold. The best score is {items.best_score:.3f}.")
+    if as_json:
+        records = [
+            {"class": item.class_id, "name": item.name, "score": round(item.score, 6)}
+            | ({"box": [round(value, 2) for value in item.box]} if isinstance(item, Detection) else {})
+            for item in items
+        ]
+        key = "detections" if isinstance(items, Detections) else "classes"
+        return print(json.dumps({"image": str(path), "width": width, "height": height, key: records}), flush=True)
+    lines = [f"{path} ({width}x{height})"]
+    for item in items:
+        box = "  [{:.0f}, {:.0f}, {:.0f}, {:.0f}]".format(*item.box) if isinstance(item, Detection) else ""
+        lines.append(f"  {item.name}: {item.score:.1%}{box}")
+    show("\n".join(lines))

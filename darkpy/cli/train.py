@@ -1,0 +1,73 @@
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from darkpy.cli import options
+from darkpy.cli.terminal import progress_bar, show
+
+if TYPE_CHECKING:
+    from darkpy.training.loop import Status
+
+
+def train(
+    cfg: options.Cfg,
+    weights: Annotated[Path | None, typer.Argument(help="Weights to start from. A partial file will do.")] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help=f"{options.DATA_HELP} The default is VOCdevkit, or else generated scenes."),
+    ] = None,
+    split: options.Split = None,
+    backup: Annotated[
+        Path | None, typer.Option(help="The folder for checkpoints: the .data file's, or backup.")
+    ] = None,
+    batch: Annotated[int | None, typer.Option(help="Images in one update, instead of the cfg's.")] = None,
+    subdivisions: Annotated[int | None, typer.Option(help="Passes in one update, instead of the cfg's.")] = None,
+    max_batches: Annotated[int | None, typer.Option(help="Updates in all, instead of the cfg's.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Decides fresh weights, data order and augmentation. The default is 0.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoints of an earlier run.")] = False,
+    clip: Annotated[bool, typer.Option(help="Limit the gradient entering each [connected] to +-1.")] = True,
+    save_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between checkpoints, instead of a few minutes.")
+    ] = None,
+    score_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between validations, instead of a twentieth of the run.")
+    ] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
+    device: options.Device = "auto",
+    precision: options.Precision = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Train a network, and print the path of its final weights."""
+    settings = dict(locals())
+    from darkpy.training import loop
+
+    with training_progress() as on_step:
+        final = loop.train(**settings, on_step=on_step)
+    show(str(final))
+
+
+@contextmanager
+def training_progress() -> "Iterator[Callable[[Status], None]]":
+    from darkpy.training.loop import Interrupted
+
+    average = None
+
+    def on_step(status: "Status") -> None:
+        nonlocal average
+        result, left = status.result, timedelta(seconds=round(status.seconds_left))
+        average = result.loss if average is None else 0.9 * average + 0.1 * result.loss  # as Darknet smooths it
+        words = f"loss {average:.4f}  rate {result.rate:.2g}  {status.images_per_second:.1f} images/s  {left} left"
+        update(result.step, status.last_step, words)
+
+    try:
+        with progress_bar() as update:
+            yield on_step
+    except Interrupted as stop:
+        raise typer.Exit(stop.exit_status) from None

@@ -1,0 +1,143 @@
+"""Runs a network over a dataset and scores what it finds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+from darkpy.data.dataset import Dataset, Sample
+from darkpy.data.prefetch import prefetched
+from darkpy.errors import DarkpyError, suggestion
+from darkpy.evaluation.coco import coco_average_precision, require_pycocotools
+from darkpy.evaluation.precision import Boxes, Curve, curves
+from darkpy.formats.coco import SPELLINGS
+from darkpy.formats.images import Pixels
+from darkpy.network import Network
+
+THRESHOLD, MAX_IOU = 0.001, 0.5  # those of `darknet yolo valid`
+PROTOCOLS = {
+    "voc07": "VOC 2007: 11-point AP at IoU 0.5",
+    "voc12": "VOC 2012: all-point AP at IoU 0.5",
+    "coco": "COCO: AP averaged over IoU 0.5 to 0.95, by pycocotools",
+}
+
+Progress = Callable[[int], None]  # told how many images are done
+
+
+@dataclass
+class Accuracy:
+    """A classifier's score on centre crops."""
+
+    top1: float
+    top5: float
+    classes: dict[str, float]  # top-1 of each
+
+
+@dataclass
+class Findings:
+    """A detector's boxes beside the truth, image by image. Classes are numbered as in the dataset."""
+
+    dataset: Dataset
+    names: list[str]
+    truths: list[Boxes] = field(default_factory=list)
+    detections: list[Boxes] = field(default_factory=list)
+
+
+@dataclass
+class Precision:
+    """A detector's score. Classes with no truth in the split have no AP and are left out of the mean."""
+
+    metric: str
+    map: float
+    ap50: float
+    classes: dict[str, float]
+    curves: dict[str, Curve]  # at IoU 0.5
+
+
+def match_classes(network: Network, dataset: Dataset) -> tuple[list[str], list[int]]:
+    """The dataset's class names, and for each of the network's classes its number there, or -1."""
+    classes = network.architecture.classes
+    if dataset.names is None:
+        return network.names, list(range(classes))
+    if network.names == [str(number) for number in range(classes)] != dataset.names:  # the network has no names
+        if len(dataset.names) != classes:
+            raise DarkpyError(f"{dataset.title}: has {len(dataset.names)} classes, but the network has {classes}")
+        return dataset.names, list(range(classes))
+    if network.names == dataset.names:
+        return dataset.names, list(range(classes))
+    ours, theirs = ([SPELLINGS.get(name, name) for name in names] for names in (network.names, dataset.names))
+    for class_id in sorted({c for sample in dataset.samples for c in sample.classes.tolist()}):
+        if theirs[class_id] not in ours:
+            raise DarkpyError(
+                f"{dataset.title}: has the class {dataset.names[class_id]}, which is not among the network's "
+                f"({', '.join(network.names[:8])}{', ...' * (classes > 8)}). If its names are wrong, pass --names."
+            )
+    return dataset.names, [theirs.index(name) if name in theirs else -1 for name in ours]
+
+
+def _batches(network: Network, dataset: Dataset, progress: Progress | None) -> Iterator[list[Pixels]]:
+    size, channels = network.ops.inference_batch, network.architecture.input_shape.channels
+    pictures = prefetched(lambda sample: sample.pixels(channels), dataset.samples, ahead=2 * size)
+    for done in range(0, len(dataset.samples), size):
+        yield (batch := list(islice(pictures, size)))
+        if progress:
+            progress(done + len(batch))
+
+
+def _truth(sample: Sample) -> Boxes:
+    corners = sample.corners.astype(np.float64) * ((sample.width, sample.height) * 2)
+    return Boxes(corners.round(3), sample.classes, np.empty(0), sample.difficult)
+
+
+def find_objects(network: Network, dataset: Dataset, progress: Progress | None = None) -> Findings:
+    names, numbers = match_classes(network, dataset)
+    findings = Findings(dataset, names, [_truth(sample) for sample in dataset.samples])
+    for batch in _batches(network, dataset, progress):
+        for detections in network.detect(batch, THRESHOLD, MAX_IOU):
+            rows = np.array([(*d.box, d.score, numbers[d.class_id]) for d in detections], np.float64).reshape(-1, 6)
+            rows = rows[rows[:, 5] >= 0]
+            findings.detections.append(Boxes(rows[:, :4], rows[:, 5].astype(np.int64), rows[:, 4], np.empty(0, bool)))
+    return findings
+
+
+def check_metric(metric: str) -> None:
+    if metric not in PROTOCOLS:
+        raise DarkpyError(f"unknown metric {metric}. {suggestion(metric, PROTOCOLS)}")
+    if metric == "coco":
+        require_pycocotools()
+
+
+def score_objects(findings: Findings, metric: str) -> Precision:
+    by_class = curves(findings.truths, findings.detections)
+    if not by_class:
+        raise DarkpyError(f"{findings.dataset.title}: has no boxes to score against")
+    if metric == "coco":
+        precisions, ap50 = coco_average_precision(
+            findings.dataset, findings.names, findings.truths, findings.detections
+        )
+    else:
+        precisions = {c: curve.average_precision(eleven_points=metric == "voc07") for c, curve in by_class.items()}
+    mean = float(np.mean(list(precisions.values())))
+    return Precision(
+        metric,
+        mean,
+        ap50 if metric == "coco" else mean,
+        {findings.names[c]: value for c, value in precisions.items()},
+        {findings.names[c]: curve for c, curve in by_class.items()},
+    )
+
+
+def score_classes(network: Network, dataset: Dataset, progress: Progress | None = None) -> Accuracy:
+    names, numbers = match_classes(network, dataset)
+    guesses = np.array(
+        [
+            [numbers[guess.class_id] for guess in ranked]
+            for batch in _batches(network, dataset, progress)
+            for ranked in network.classify(batch, top=5)
+        ]
+    )
+    wanted = np.concatenate([sample.classes for sample in dataset.samples])
+    right = guesses == wanted[:, None]
+    by_class = {names[c]: float(right[wanted == c, 0].mean()) for c in np.unique(wanted)}
+    return Accuracy(float(right[:, 0].mean()), float(right.any(axis=1).mean()), by_class)

@@ -1,0 +1,115 @@
+"""A run's files: plain Darknet weights with their class names, and the state that --resume needs."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from darkpy.backends.base import Tensor
+from darkpy.errors import DarkpyError
+from darkpy.formats.files import explained, replacing, write_text
+from darkpy.formats.names import names_beside
+from darkpy.formats.weights import Header
+from darkpy.layers.params import Param
+from darkpy.network import Network
+from darkpy.training.trainer import Diverged, Trainer
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    folder: Path
+    stem: str
+
+    def weights(self, which: str) -> Path:
+        """`which` is last, best or final."""
+        return self.folder / f"{self.stem}_{which}.weights"
+
+    @property
+    def state(self) -> Path:
+        return self.weights("last").with_suffix(".state")
+
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.stem}_log.csv"
+
+    def existing(self) -> list[Path]:
+        return [path for path in (*map(self.weights, ("final", "best", "last")), self.state) if path.exists()]
+
+
+@dataclass
+class RunState:
+    """With the arrays, all that decides the rest of a run. Random numbers and data order follow from seed and step."""
+
+    step: int
+    seed: int
+    batch: int
+    subdivisions: int
+    max_batches: int
+    clip: bool
+    split: str
+    data_digest: str
+    best_score: float | None = None
+
+
+def save_weights(network: Network, path: Path) -> None:
+    write_text(names_beside(path), "".join(f"{name}\n" for name in network.names))
+    network.save(path)
+
+
+def _arrays(trainer: Trainer) -> Iterator[tuple[str, Param, Tensor]]:
+    for layer in trainer.network.layers:
+        for name, spec in layer.params.specs.items():
+            yield f"{layer.index}/{name}", spec, layer.params.tensors[name]
+    for layer, name, velocity in trainer.velocities():
+        yield f"{layer.index}/{name}/momentum", layer.params.specs[name], velocity
+
+
+def save_state(path: Path, state: RunState, trainer: Trainer) -> None:
+    """A zip of run.json and .npy arrays in Darknet's shapes.
+
+    It holds the weights too. Two files cannot be replaced at once, and a kill between them must not leave
+    momentum that belongs to other weights.
+    """
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("run.json", json.dumps({"version": STATE_VERSION, **asdict(state)}))
+        for key, spec, tensor in _arrays(trainer):
+            values = spec.from_device(trainer.ops, tensor)
+            if not np.isfinite(values).all():
+                raise Diverged(f"array {key} (layer/name) is no longer finite after step {state.step}.")
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.save(member, values)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with explained(path, "read"), zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError) as error:
+        raise DarkpyError(f"{path}: is damaged, or is not the state of a darkpy run: {error}") from error
+
+
+def read_state(path: Path) -> RunState:
+    with _opened(path) as archive:
+        fields = dict(json.loads(archive.read("run.json")))
+        if (version := fields.pop("version")) != STATE_VERSION:
+            raise DarkpyError(f"{path}: has format version {version}, which needs a newer darkpy")
+        return RunState(**fields)
+
+
+def restore_arrays(path: Path, state: RunState, trainer: Trainer) -> None:
+    network = trainer.network
+    with _opened(path) as archive:
+        for key, spec, tensor in _arrays(trainer):
+            values = np.load(archive.open(f"{key}.npy")) if f"{key}.npy" in archive.namelist() else None
+            if values is None or values.shape != spec.shape:
+                raise DarkpyError(f"{path}: does not fit {network.architecture.path}, which has changed at array {key}")
+            spec.to_device(trainer.ops, values, tensor)
+    network.use_divisor(old=False)
+    network.header, trainer.steps_done = Header(seen=state.step * state.batch), state.step

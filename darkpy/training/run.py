@@ -1,0 +1,191 @@
+"""Sets up a training run, fresh or resumed: data, recipe, network and files, each checked before step 1."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from darkpy.architecture import Architecture
+from darkpy.backends import open_backend
+from darkpy.data.dataset import Dataset
+from darkpy.data.scenes import scenes
+from darkpy.data.sources import Source, open_source
+from darkpy.errors import DarkpyError, log
+from darkpy.formats.files import PathLike, make_folder
+from darkpy.formats.names import default_names
+from darkpy.layers import Detection
+from darkpy.network import Network
+from darkpy.storage import WeightsFile
+from darkpy.training import checks
+from darkpy.training.checkpoints import RunFiles, RunState, read_state, restore_arrays
+from darkpy.training.start import start_from_data
+from darkpy.training.trainer import Trainer
+
+SCENES, SCENE_SECONDS = 20_000, 170
+
+
+@dataclass
+class Options:
+    """Those of `darkpy train`. None takes the value from the resumed run, or else from the cfg or the data."""
+
+    data: PathLike | Dataset | None = None
+    split: str | None = None
+    backup: PathLike | None = None
+    batch: int | None = None
+    subdivisions: int | None = None
+    max_batches: int | None = None
+    seed: int | None = None
+    resume: bool = False
+    overwrite: bool = False
+    clip: bool = True
+    save_every: int | None = None  # steps; otherwise every few minutes
+    score_every: int | None = None  # steps; otherwise 20 times a run, and at least 100 apart
+    tensorboard: bool = False
+    device: str = "auto"
+    precision: str = "auto"
+    threads: int | None = None
+
+
+class Run:
+    def __init__(self, cfg: PathLike, weights: PathLike | None, options: Options) -> None:
+        self.options, data = options, options.data
+        if data is None and Path("VOCdevkit").is_dir():
+            data = "VOCdevkit"
+        self.seconds = SCENE_SECONDS if data is None and options.max_batches is None else None
+        if data is None:
+            log.info(
+                "No data was given and there is no VOCdevkit/ here, so this trains on generated scenes"
+                f"{' for about three minutes' if self.seconds else ''}. Pass --data to use your own."
+            )
+        if not 0 <= (options.seed or 0) < 2**63:
+            raise DarkpyError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}")
+        self.architecture = architecture = Architecture(cfg)
+        classifier = not isinstance(architecture.head, Detection)
+        source = None if data is None or isinstance(data, Dataset) else open_source(data, classifier)
+        folder = Path(options.backup or (source and source.backup) or "backup")
+        self.files = RunFiles(folder, architecture.path.stem + "_scenes" * (data is None))
+
+        saved = self._saved_state(weights)
+        if self.files.existing() and not (saved or options.overwrite or data is None):
+            raise DarkpyError(
+                f"{self.files.existing()[0]} is from an earlier run. "
+                f"Pass {'' if options.resume else '--resume to continue it, '}"
+                "--backup with another folder, or --overwrite."
+            )
+        file = None if saved or weights is None else WeightsFile(weights, architecture, partial=True)
+        state = read_state(saved) if saved else None
+        self._settle(state)
+
+        split = options.split or (state.split if state else source.training_split() if source else "")
+        self.dataset = data if isinstance(data, Dataset) else self._read(source, split)
+        if mismatch := checks.class_mismatch(self.dataset, architecture):
+            raise DarkpyError(mismatch)
+        self.validation = self._validation(source) if source else None
+        make_folder(folder)
+
+        recipe, digest = architecture.recipe, _digest(self.dataset)
+        if state and state.data_digest != digest:
+            log.warning("The images or labels have changed since the run was saved. It goes on with the new ones.")
+        step = state.step if state else file.header.seen // recipe.batch if file and options.resume else 0
+        if step >= recipe.schedule.max_batches and not (
+            state and step == recipe.schedule.max_batches and not self.files.weights("final").exists()
+        ):
+            raise DarkpyError(
+                f"{saved or weights}: this run is over, at step {step} of {recipe.schedule.max_batches}. Pass a larger "
+                "--max-batches to go on, or give its weights without --resume to start the schedule again."
+            )
+        self.state = RunState(
+            step,
+            state.seed if state else options.seed or 0,
+            recipe.batch,
+            recipe.subdivisions,
+            recipe.schedule.max_batches,
+            state.clip if state else options.clip,
+            split,
+            digest,
+            state.best_score if state else None,
+        )
+        self.trainer = self._trainer(file, saved)
+
+    def _saved_state(self, weights: PathLike | None) -> Path | None:
+        """Without one, --resume continues from the `seen` of the weights, as Darknet does."""
+        if not self.options.resume:
+            return None
+        for path in (weights and Path(weights).with_suffix(".state"), self.files.state):
+            if path and os.path.isfile(path):
+                return Path(path)
+        if weights is None:
+            raise DarkpyError(f"there is no {self.files.state} to resume from")
+        return None
+
+    def _settle(self, state: RunState | None) -> None:
+        o = self.options
+        for name in ("batch", "subdivisions", "seed") if state else ():
+            if getattr(o, name) not in (None, getattr(state, name)):
+                raise DarkpyError(f"a resumed run keeps its own {name}, which is {getattr(state, name)}")
+        kept = state or o
+        self.architecture.recipe = checks.settle_recipe(
+            self.architecture, kept.batch, kept.subdivisions, o.max_batches or kept.max_batches
+        )
+
+    def _read(self, source: Source | None, split: str) -> Dataset:
+        architecture = self.architecture
+        if source is None:
+            most = 3 if isinstance(architecture.head, Detection) else 1
+            return scenes(SCENES, architecture.classes, max(architecture.input_shape[:2]), 0, most)
+        dataset = source.read(split, architecture.classes).require_sound()
+        if dataset.labels_withheld:
+            raise DarkpyError(f"{dataset.title}: cannot be trained on, as its test labels are not public")
+        log.info(f"Data: {len(dataset.samples)} images of {dataset.title}.")
+        for caution in checks.cautions(dataset, architecture):
+            log.warning(caution)
+        return dataset
+
+    def _validation(self, source: Source) -> Dataset | None:
+        split = source.validation_split()
+        if split is None:
+            return None
+        dataset = source.read(split, self.architecture.classes).require_sound()
+        trained_on = {os.path.realpath(sample.path) for sample in self.dataset.samples}
+        held_out = [sample for sample in dataset.samples if os.path.realpath(sample.path) not in trained_on]
+        if shared := len(dataset.samples) - len(held_out):
+            log.warning(
+                f"{shared} of the {len(dataset.samples)} images of split {split} are trained on, and so not scored."
+            )
+        dataset.samples = held_out
+        if not any((~sample.difficult).any() for sample in held_out):
+            return None
+        if dataset.is_test:
+            log.info(f"Split {split} lists test images. They are scored, but never choose a best checkpoint.")
+        return dataset
+
+    def _trainer(self, file: WeightsFile | None, saved: Path | None) -> Trainer:
+        architecture, state, o = self.architecture, self.state, self.options
+        ops = open_backend(o.device, o.precision, o.threads)
+        checks.check_memory(architecture, ops)
+        network = Network(architecture, ops, file, state.seed)
+        network.names = self.dataset.names or default_names(architecture.classes)
+        trainer = Trainer(network, state.seed, state.clip)
+        trainer.steps_done = state.step
+        if saved:
+            restore_arrays(saved, state, trainer)
+            log.info(f"Resuming from {saved} after step {state.step}.")
+            return trainer
+        fresh = [layer for layer in network.layers[file.layer_count if file else 0 :] if layer.params]
+        start_from_data(fresh, network, self.dataset)
+        if file and fresh:
+            log.info(
+                f"Layers {', '.join(str(layer.index) for layer in fresh)} start fresh; "
+                f"the others come from {file.path}."
+            )
+        if frozen := [layer.index for layer in fresh if layer.index < architecture.first_learner]:
+            log.warning(f"stopbackward freezes layers that have only random weights: {', '.join(map(str, frozen))}.")
+        return trainer
+
+
+def _digest(dataset: Dataset) -> str:
+    """Leaves out the folders, so that a dataset may move."""
+    digest = hashlib.sha256()
+    for sample in dataset.samples:
+        digest.update(os.fsencode(sample.path.name) + sample.corners.tobytes() + sample.classes.tobytes())
+    return digest.hexdigest()

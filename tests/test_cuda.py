@@ -1,0 +1,173 @@
+"""The CUDA path: what NVRTC and the emulator can show without a GPU, and whole training steps with one."""
+
+import re
+from contextlib import closing
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import test_ops
+from conftest import backend, missing
+from emulator import emulated_backend
+from helpers import SMALL_YOLO, assert_close, network_on, seeded_weights, write_cfg
+
+import darkpy
+from darkpy.backends import open_backend, structs
+from darkpy.backends.cuda import CudaBackend, compiler, probe, sources
+from darkpy.data.loader import Loader
+from darkpy.data.scenes import scenes
+from darkpy.debug.kernel_check import TOLERANCE, check_kernels
+from darkpy.formats.files import packaged
+from darkpy.training.trainer import Trainer
+
+
+@pytest.fixture
+def nvrtc():
+    if not find_spec("cuda"):
+        missing("NVRTC, from darkpy's test extra")
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize("unit", sources.units(), ids=lambda unit: unit.name)
+def test_every_kernel_compiles_without_spills(nvrtc, unit, architecture):
+    cubin, log = compiler.compile_cubin(unit, architecture, "--ptxas-options=-v")
+    assert cubin.startswith(b"\x7fELF")
+    expected = {s.name for s in sources.signatures().values() if s.unit == unit.name}
+    assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == expected
+    spills = re.findall(r"(\d+) bytes spill", log)
+    assert len(spills) >= 2 * len(expected) and set(spills) == {"0"}
+
+
+def test_editing_a_header_recompiles(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "unit.cu").write_text('#include "value.h"\nextern "C" __global__ void put(int* y) { *y = VALUE; }')
+    cubins = []
+    for value in (1, 2, 1):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
+        cubins.append(compiler.cached_cubin(tmp_path / "unit.cu", 80))
+    assert cubins[0] == cubins[2] and cubins[0].read_bytes() != cubins[1].read_bytes()
+
+
+def test_structs_and_activations_match_their_twins():
+    text = re.sub("//.*", "", "".join(path.read_text() for path in packaged("kernels").glob("c*/*.h")))
+    for record in (structs.Window, structs.Gemm, structs.Grid, structs.View, structs.Cropping):
+        body = re.search(rf"struct {record.__name__} {{(.*?)(DEVICE|}})", text, re.DOTALL)[1]
+        fields = [
+            (name.strip(), kind) for kind, names in re.findall(r"(\w+) ([^;]+);", body) for name in names.split(",")
+        ]
+        assert fields == [(name, kind.__name__) for name, kind in record.__annotations__.items()]
+    assert re.search(r"enum Activation { (.*) }", text)[1].lower().split(", ") == list(structs.Activation.__members__)
+
+
+def test_the_launcher_refuses_what_cupy_would_misread():
+    ops = emulated_backend()
+    x = ops.zeros((4, 4))
+    for arguments in [(x[:, :2], x), (ops.empty((16,), np.int32), x)]:
+        with pytest.raises(TypeError):
+            ops.launch("copy_values", 8, *arguments)
+    with pytest.raises(ValueError, match="zip"):
+        ops.launch("copy_values", 8, x)
+
+
+def train_three_steps(ops):
+    cfg = write_cfg(SMALL_YOLO)
+    trainer = Trainer(network_on(ops, cfg, seeded_weights(cfg, faint=False)), seed=5)
+    with closing(Loader(scenes(8, 2, 40, seed=0), trainer.network.architecture, 5).stream(0, 0)) as examples:
+        return trainer, [trainer.step_on(examples).loss for _ in range(3)]
+
+
+def test_training_matches_the_cpu(ops):
+    (trainer, losses), (want, want_losses) = train_three_steps(ops), train_three_steps(backend("cpu"))
+    assert_close(losses, want_losses)
+    for (layer, name, velocity), (twin, _, wanted) in zip(trainer.velocities(), want.velocities(), strict=True):
+        assert_close(ops.download(velocity), wanted, 1e-4, f"momentum of {layer} {name}")
+        assert_close(layer.params[name], twin.params[name], what=f"{layer} {name}")
+    picture = scenes(1, 2, 40, seed=1).samples[0].pixels()
+    found, wanted = (t.network.detect(picture, thresh=0.01) for t in (trainer, want))
+    assert len(wanted) > 3
+    assert_close([(*d.box, d.score, d.class_id) for d in found], [(*d.box, d.score, d.class_id) for d in wanted], 1e-4)
+
+
+def test_a_training_step_stays_on_the_device():
+    ops = emulated_backend()
+    trainer, _ = train_three_steps(ops)
+    before = trainer.network.layers[1].params["weights"]
+    with ops.runtime.capture():
+        trainer.plan.forward()
+        trainer.plan.backward()
+        trainer.update()
+    assert not np.array_equal(trainer.network.layers[1].params["weights"], before)
+
+
+def planted(old, new, descending=False):
+    def edit(source):
+        return source.replace(old, new)
+
+    assert any(old in sources.expanded(unit) for unit in sources.units())
+    return emulated_backend(descending, edit=edit)
+
+
+@pytest.mark.parametrize(
+    "old, new, test, arguments",
+    [
+        ("w.margin + tap % w.size", "w.margin + tap / w.size", test_ops.test_convolution, ["groups"]),
+        ("top + lane < rows", "top + lane <= rows", test_ops.test_transpose, [(1, 3, 5)]),
+        ("__syncthreads();", "", test_ops.test_transpose, [(3, 33, 65)]),
+        ("__syncthreads();", "", test_ops.test_batchnorm_gradient_over_many_rows, []),
+        ("__syncthreads();", "if (threadIdx.y < 4) __syncthreads();", test_ops.test_transpose, [(3, 33, 65)]),
+    ],
+    ids=["wrong index", "stray write", "no barrier in a tile", "no barrier in a sum", "divergent barrier"],
+)
+def test_the_tests_catch_a_planted_fault(rng, old, new, test, arguments):
+    with pytest.raises(AssertionError):
+        for descending in (False, True):
+            test(planted(old, new, descending), rng, *arguments)
+
+
+def test_doctor_checks_every_kernel_and_names_a_wrong_one():
+    ops = emulated_backend()
+    errors = check_kernels(ops)
+    assert ops.runtime.launched == set(sources.signatures())
+    assert all(error <= TOLERANCE for error in errors.values()), errors
+    errors = check_kernels(planted("== tap) sum +=", "== tap) sum -="))
+    assert [name for name, error in errors.items() if not error <= TOLERANCE] == ["maxpool_backward"]
+
+
+def test_a_driver_without_cupy_gets_the_install_line(monkeypatch, caplog):
+    monkeypatch.setattr(probe, "driver_version", lambda: (12, 8))
+    monkeypatch.setattr(probe, "find_spec", lambda name: None)
+    assert not isinstance(open_backend("auto"), CudaBackend)
+    assert "pip install cupy-cuda12x" in caplog.text
+    with pytest.raises(darkpy.DarkpyError, match="pip install cupy-cuda12x"):
+        open_backend("cuda")
+
+
+@pytest.mark.gpu
+def test_doctor_on_a_gpu():
+    backend("cuda")
+    errors = check_kernels(open_backend("cuda"))
+    assert all(error <= TOLERANCE for error in errors.values()), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["cuda", "cpu"])
+def test_cupy_in_gives_cupy_out(rng, where):
+    backend("cuda")
+    import cupy
+
+    net, x = darkpy.load(write_cfg(SMALL_YOLO), device=where), rng.random((35, 3, 18, 20), np.float32)
+    with cupy.cuda.Stream(non_blocking=True):
+        [got] = net.forward(cupy.asarray(x)[::-1])
+    assert isinstance(got, cupy.ndarray)
+    assert_close(got.get(), net.forward(x)[0][::-1])
+
+
+@pytest.mark.gpu
+def test_tf32_is_near_fp32(rng):
+    if backend("cuda").runtime.architecture < 80:
+        pytest.skip("this card has no tf32")
+    cfg, x = packaged("cfg") / "yolov1-tiny.cfg", rng.random((2, 3, 448, 448), np.float32)
+    weights = seeded_weights(cfg)
+    strict, fast = (darkpy.load(cfg, weights, device="cuda", precision=p).forward(x)[0] for p in ("fp32", "tf32"))
+    assert_close(fast, strict, 5e-3)  # nine layers, each rounding its inputs to 10 bits
+    assert not np.array_equal(fast, strict)

@@ -1,0 +1,317 @@
+"""Datasets as people really keep them, and the loader."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from datasets import TINY_YOLO, blank, coco_file, put, voc_folder, voc_object, voc_xml
+from helpers import assert_close, write_cfg
+from PIL import Image
+
+from darkpy import DarkpyError
+from darkpy.architecture import Architecture
+from darkpy.backends.cpu import CpuBackend
+from darkpy.data import augment
+from darkpy.data.loader import Loader
+from darkpy.data.scenes import scenes
+from darkpy.data.sources import open_source
+from darkpy.training.checks import cautions
+
+LABEL, CORNERS = "1 0.5 0.5 0.2 0.4", [0.4, 0.3, 0.6, 0.7]
+
+
+def read(path, split=None, classes=3, classifier=False):
+    source = open_source(path, classifier)
+    return source.read(split or source.training_split(), classes).require_sound()
+
+
+def assert_one_box(dataset, corners=CORNERS, class_id=1):
+    [sample] = dataset.samples
+    assert_close(sample.corners, corners)
+    assert sample.classes.tolist() == [class_id]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        LABEL,
+        "1.0 .5 5e-1 0.2 0.4",
+        "1,0.5,0.5,0.2,0.4",
+        "1, 0.5, 0.5, 0.2, 0.4",
+        "1 0,5 0,5 0,2 0,4",
+        "1;0,5;0,5;0,2;0,4",
+        "\n\t1\t0.5  0.5 0.2 0.4 \r\n\r\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_label_spellings(line, encoding):
+    put("set/a.jpg", blank())
+    put("set/a.txt", line.encode(encoding))
+    assert_one_box(read("set"))
+
+
+@pytest.mark.parametrize(
+    "image, label",
+    [
+        ("set/images/a.jpg", "set/labels/a.txt"),
+        ("set/JPEGImages/a.JPG", "set/labels/a.txt"),
+        ("set/images/x/images/y/a.png", "set/images/x/labels/y/a.txt"),
+        ("set/raw_images/a.jpg.b.jpeg", "set/raw_images/a.jpg.b.txt"),
+        ("set/données/猫 1.JPG", "set/données/猫 1.txt"),
+        ("set/train.jpg", "set/train.txt"),
+    ],
+)
+def test_where_labels_lie(image, label):
+    put(image, blank())
+    put(label, LABEL)
+    assert_one_box(read("set"))
+
+
+@pytest.mark.parametrize("entry", ["project/lists/données/猫 1.JPG", "données\\猫 1.JPG  ", "lists/données/猫 1.JPG"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_data_files_and_lists(entry, encoding):
+    put("project/lists/données/猫 1.JPG", blank())
+    put("project/lists/données/猫 1.txt", LABEL)
+    put("project/lists/my list.txt", f"\r\n{entry}\r\n".encode(encoding))
+    put("project/my.names", "chat\r\n猫 狗\r\n\r\nc".encode(encoding))
+    text = (
+        "# mine\r\nclasses = 3 # so far\r\ntrain  = lists\\my list.txt\r\nnames = project/my.names\r\nbackup = out\\a"
+    )
+    put("project/my.data", text.encode(encoding))
+    dataset = read("project/my.data")
+    assert_one_box(dataset)
+    assert dataset.names == ["chat", "猫 狗", "c"] and open_source("project/my.data").backup == Path("out/a")
+
+
+def test_background_images_and_boxes_at_the_edge():
+    for stem, text in [("a", ""), ("b", "0 0 0 0.2 0.2\n0 0.5 0.5 1.0000001 1"), ("c", None)]:
+        put(f"set/{stem}.jpg", blank())
+        if text is not None:
+            put(f"set/{stem}.txt", text)
+    dataset, architecture = read("set"), Architecture(write_cfg(TINY_YOLO))
+    assert [len(sample.classes) for sample in dataset.samples] == [0, 2, 0]
+    truth = architecture.head.encode(dataset.samples[1].corners, dataset.samples[1].classes)
+    assert_close(truth[[0, 4], -4:], [[0.15, 0.15, 0.1, 0.1], [0.5, 0.5, 1, 1]])
+    assert cautions(dataset, architecture) == [
+        "1 images have no label file and count as background, such as set/c.jpg."
+    ]
+
+
+def test_boxes_that_training_cannot_use_are_counted():
+    put("set/a.jpg", blank())
+    put("set/a.txt", f"{LABEL}\n0 0.45 0.45 0.1 0.1\n0 0.9 0.9 0 0.1")
+    thin, crowded = cautions(read("set"), Architecture(write_cfg(TINY_YOLO)))
+    assert thin.startswith("1 of 3 boxes are too thin") and crowded.startswith("1 of 3 boxes share a cell of the 3x3")
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("0 320 240 50 60", "x is 320, outside the range 0 to 1. If these are pixels"),
+        ("3 0.5 0.5 0.2 0.2", "the class is 3, but with 3 classes the range is 0 to 2"),
+        ("0 0.5 nan 0.2 0.2", "y is nan, which is not a finite number"),
+        ("cat 0.5 0.5 0.2 0.2", "the class is cat"),
+        ("0.5 0.5 0.5 0.2 0.2", "the class is 0.5, but classes are whole numbers"),
+        ("0 0.5 0.5 -0.2 0.2", "the width is -0.2"),
+        ("0 0.5 0.5 0.2", "has 4 values"),
+        ("0,0,5,0,5,0,2,0,2", "has 9 values"),
+    ],
+)
+def test_a_bad_label_names_file_line_and_value(line, message):
+    put("set/a.jpg", blank())
+    put("set/a.txt", f"{LABEL}\n\n{line}")
+    with pytest.raises(DarkpyError, match=f"set/a.txt:3: {message}"):
+        read("set")
+
+
+def test_other_faults_of_a_dataset():
+    put("set/images/a.jpg", blank())
+    with pytest.raises(DarkpyError, match=r"no image has a label file(.|\n)*set/images/a.txt(.|\n)*set/labels/a.txt"):
+        read("set")
+    put("set/labels/a.txt", LABEL)
+    put("list.txt", "set/images/a.jpg\nset/images/gone.jpg")
+    put("two.names", "a\nb")
+    with pytest.raises(DarkpyError, match=r"list.txt:2: there is no set/images/gone.jpg"):
+        read(put("my.data", "train=list.txt"))
+    with pytest.raises(DarkpyError, match=r"two.names: has 2 names, but my.data has classes=3"):
+        read(put("my.data", "classes=3\ntrain=list.txt\nnames=two.names"))
+    with pytest.raises(DarkpyError, match="no split called tset"):
+        read("set", "tset")
+    Image.effect_noise((200, 200), 50).save("whole.jpg")
+    put("set/images/cut.jpg", Path("whole.jpg").read_bytes()[:5000])
+    with pytest.raises(DarkpyError, match=r"cut.jpg: cannot read the image: .*truncated"):
+        read("set")
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        voc_xml([voc_object("猫", 41, 16, 61, 36)]),
+        voc_xml([voc_object(" 猫\n", "41.0", "1.6e1", "61,0", 36, "<difficult>0</difficult>")], 0, 0),
+        voc_xml([voc_object("猫", 41, 16, 61, 36, voc_object("head", 1, 1, 5, 5).replace("object", "part"))]),
+        voc_xml([voc_object("猫", 81, 31, 121, 71)], 200, 100),
+        '\n<?xml version="1.0" encoding="utf-8"?>' + voc_xml([voc_object("猫", 61, 36, 41, 16)]),
+    ],
+    ids=["clean", "decimals and zero size", "parts", "image scaled since", "dragged backwards"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_voc_annotations(xml, encoding):
+    put("set/a.jpg", blank())
+    put("set/a.xml", xml.encode(encoding))
+    dataset = read("set")
+    assert_one_box(dataset, class_id=0)
+    assert dataset.names == ["猫"]
+
+
+@pytest.mark.parametrize(
+    "xml, message",
+    [
+        ("<annotation>\n<object>", "a.xml:2: not well-formed"),
+        (voc_xml([voc_object("a", 1, 1, "", 5)]), "object 1: <xmax> is missing"),
+        (voc_xml([voc_object("a", 200, 1, 300, 5)]), "object 1: lies outside"),
+        (voc_xml([], 50, 100), "drawn on a 50x100 picture, but the upright image is 100x50"),
+    ],
+)
+def test_a_bad_annotation_names_its_cause(xml, message):
+    put("set/a.jpg", blank())
+    put("set/a.xml", xml)
+    with pytest.raises(DarkpyError, match=message):
+        read("set")
+
+
+def test_a_phone_photo_is_upright_in_training():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    put("set/a.xml", voc_xml([voc_object("a", 41, 16, 61, 36)]))
+    blank(50, 100).save("set/a.jpg", exif=exif)
+    dataset = read("set")
+    assert_one_box(dataset, class_id=0)
+    assert dataset.rotated == [Path("set/a.jpg")] and dataset.samples[0].pixels().shape == (50, 100, 3)
+
+
+def test_names_are_sorted_over_all_splits_and_unlisted_images_train():
+    for stem, name in [("a", "zebra"), ("b", "ant")]:
+        put(f"set/images/{stem}.jpg", blank())
+        put(f"set/annotations/{stem}.xml", voc_xml([voc_object(name, 41, 16, 61, 36)]))
+    put("set/test.txt", "b")
+    assert_one_box(read("set"), class_id=1)
+    assert_one_box(read("set", "test"), class_id=0)
+
+
+@pytest.mark.parametrize("layout", ["set/{split}/{kind}/{split}1", "set/{kind}/{split}/{split}1"])
+def test_a_folder_for_each_split(layout):
+    for split in ("train", "val", "test"):
+        put(layout.format(split=split, kind="images") + ".jpg", blank())
+        put(layout.format(split=split, kind="labels") + ".txt", LABEL)
+    assert [sample.path.stem for sample in read("set").samples] == ["train1"]
+    assert open_source("set").validation_split() == "val"
+
+
+def test_vocdevkit_as_downloaded():
+    voc_folder("VOCdevkit/VOC2007", {"trainval": 3, "test": 2})
+    voc_folder("VOCdevkit/VOC2012", {"trainval": 4, "test": 1}, seed=1)
+    source = open_source("VOCdevkit")
+    assert len(read("VOCdevkit").samples) == 7 and source.validation_split() is None
+    scored = read("VOCdevkit", source.scoring_split())
+    assert (len(scored.samples), scored.metric, scored.is_test) == (2, "voc07", True)
+    assert len(read("VOCdevkit", "2007_trainval+2012_trainval+2007_test").samples) == 9
+    assert read("VOCdevkit", "2012_test").labels_withheld
+
+
+def test_coco_files():
+    put("coco/val2017/a.jpg", blank())
+    path = coco_file(
+        "coco/annotations/instances_val2017.json", [{"category_id": 7, "bbox": [40, 15, 20, 20], "iscrowd": 1}]
+    )
+    dataset = read(path)
+    assert_one_box(dataset)
+    assert dataset.names == ["airplane", "dog"] and dataset.samples[0].difficult.all()
+    with pytest.raises(DarkpyError, match="annotation 0 needs 'bbox'"):
+        read(coco_file(path, [{"category_id": 7}]))
+
+
+def test_a_classifier_reads_folders_or_darknets_lists():
+    images = ["set/train/cattle/cat.jpg", "set/train/cat/1.jpg", "set/val/ant/1.jpg"]
+    for image in [*images, "flat/7_cattle.png"]:
+        put(image, blank())
+    dataset = read("set", classifier=True)
+    assert dataset.names == ["ant", "cat", "cattle"] and [s.classes[0] for s in dataset.samples] == [1, 2]
+    put("list.txt", "\n".join([*images, "flat/7_cattle.png"]))
+    put("labels.txt", "cat\ncattle\nant")
+    dataset = read(put("my.data", "classes=3\ntrain=list.txt\nlabels=labels.txt"), classifier=True)
+    assert [sample.classes[0] for sample in dataset.samples] == [1, 0, 2, 1]
+
+
+def test_the_real_datasets_have_their_published_counts(data):
+    def counts(path, split):
+        dataset = read(data / path, split, None)
+        return len(dataset.samples), sum(len(sample.classes) for sample in dataset.samples)
+
+    assert [counts("raccoon", split) for split in ("train", "test")] == [(160, 173), (40, 44)]
+    assert counts("bccd", "train+val+test") == (364, 4888)
+    assert counts("coco-val2017-50/instances_val2017.json", None) == (50, 382)
+
+
+def test_mutated_labels_are_read_or_refused(rng):
+    put("set/a.jpg", blank())
+    clean = {
+        "set/a.xml": voc_xml([voc_object("a", 41, 16, 61, 36)]).encode(),
+        "set/a.txt": f"{LABEL}\n{LABEL}".encode(),
+        "set/a.json": coco_file("c.json", [{"category_id": 7, "bbox": [40, 15, 20, 20]}]).read_bytes(),
+    }
+    for path, content in clean.items():
+        refused = 0
+        for _ in range(150):
+            at = rng.integers(len(content))
+            put(
+                path,
+                content[:at]
+                + [b"", b"-", b"e99", b"\xff", b"\0", b",", b"[]", b"0"][rng.integers(8)]
+                + content[at + rng.integers(3) :],
+            )
+            try:
+                assert np.isfinite(read(path if path.endswith("json") else "set").samples[0].corners).all()
+            except DarkpyError:
+                refused += 1
+        assert 0 < refused < 150
+
+
+def test_boxes_follow_their_objects_through_augmentation(rng):
+    pixels = np.zeros((150, 200, 3), np.uint8)
+    pixels[30:90, 120:170] = 255
+    put("set/a.png", Image.fromarray(pixels))
+    put("set/a.txt", "0 0.725 0.4 0.25 0.4")
+    [sample], ops = read("set").samples, CpuBackend()
+    net = Architecture(write_cfg("[net] width=100 height=80 channels=3 [conv]"))
+    out, centres = ops.empty(net.input_shape), []
+    for _ in range(100):
+        view, [corners] = augment.jittered(sample, rng, net.recipe.augmentation, 0.2, net.input_shape)
+        ops.sample_image(pixels, view, out)
+        rows, columns = np.nonzero(out[..., 0] > 0.5)
+        seen = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+        assert abs(seen - corners.clip(0, 1) * (100, 80, 100, 80)).max() < 1.5
+        centres.append(columns.mean())
+    assert 30 < np.count_nonzero(np.array(centres) < 50) < 70  # about half are mirrored
+
+
+def test_a_classifiers_crops_stay_in_the_picture_at_the_cfgs_scales(rng):
+    net = Architecture(write_cfg("[net] width=32 height=32 channels=3 max_crop=64 flip=0 [softmax]"))
+    [sample] = scenes(1, 1, 128, 0).samples
+    views = [augment.cropped(sample, rng, net.recipe.augmentation, net.input_shape) for _ in range(200)]
+    scales = np.array([view.xx for view in views])
+    assert 2 <= scales.min() < 2.1 and 3.8 < scales.max() <= 4
+    assert all(view.left >= -0.5 and view.top + 31 * view.yy <= 127.5 and view.xx == view.yy for view in views)
+
+
+def test_the_loader_is_seeded_shows_each_image_once_an_epoch_and_bounds_its_cache():
+    dataset, net = scenes(10, 3, 16, 0), Architecture(write_cfg(TINY_YOLO))
+    loader = Loader(dataset, net, seed=1, cache_bytes=3 * 16 * 16 * 3)
+    stream = loader.stream(0, ahead=5)
+    examples = [next(stream) for _ in range(20)]
+    stream.close()
+    first, second = ([example.pixels.tobytes() for example in examples[i : i + 10]] for i in (0, 10))
+    assert first != second and set(first) == set(second) and len(set(first)) == 10
+    assert len(loader._cache) == 3
+    assert (
+        Loader(dataset, net, seed=1).example(13).view == examples[13].view != Loader(dataset, net, 2).example(13).view
+    )
