@@ -65,7 +65,7 @@ class Architecture:
             if weighted and isinstance(weighted[-1], Connected):
                 # At full size the first predictions are wild, and the steps that tame them undo pre-training.
                 specs = weighted[-1].params.specs
-                specs["weights"] = replace(specs["weights"], spread=specs["weights"].spread * 0.05)
+                specs["weights"] = replace(specs["weights"], spread=specs["weights"].spread / 20)
 
 
 def _input_shape(net: Section) -> Shape:

@@ -67,7 +67,6 @@ def test(
                     unread.append(path)
             good = [(path, pixels) for path, pixels in batch if not isinstance(pixels, DarkpyError)]
             arrays = [pixels for _, pixels in good]
-            found: Sequence[Sequence[Prediction]]
             found: list[Any] = network.detect(arrays, thresh, nms) if network.is_detector else network.classify(arrays)
             for (path, pixels), items in zip(good, found, strict=True):
                 _print(path, pixels.shape[1], pixels.shape[0], items, as_json)

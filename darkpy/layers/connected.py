@@ -2,7 +2,7 @@ from darkpy.backends.base import Backend, Finish, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
 from darkpy.layers.params import Param, Params
-from darkpy.layers.weighted import Weighted, matrix
+from darkpy.layers.weighted import Weighted
 
 
 class Connected(Weighted):
@@ -17,7 +17,7 @@ class Connected(Weighted):
         self.output_shape = Shape(1, 1, outputs)
         self.params = Params(
             biases=Param((outputs,), (outputs,)),
-            weights=matrix((outputs, input_shape.size), 1, input_shape.channels, input_shape.pixels),
+            weights=self.matrix((outputs, input_shape.size), 1, input_shape.channels, input_shape.pixels),
             **self.normalization(outputs),
         )
         self.flops = 2 * outputs * input_shape.size

@@ -2,7 +2,7 @@ from darkpy.backends.base import Backend, Convolution, Finish, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
 from darkpy.layers.params import Param, Params
-from darkpy.layers.weighted import Weighted, matrix
+from darkpy.layers.weighted import Weighted
 
 
 class Convolutional(Weighted):
@@ -28,7 +28,7 @@ class Convolutional(Weighted):
         self.params = Params(
             biases=Param((filters,), (filters,)),
             **self.normalization(filters),
-            weights=matrix((filters, depth, size, size), groups, depth, size * size),
+            weights=self.matrix((filters, depth, size, size), groups, depth, size * size),
         )
         self.flops = 2 * self.output_shape.size * depth * size * size
         self.details = f"{size}x{size}/{stride}" + f", {groups} groups" * (groups > 1)

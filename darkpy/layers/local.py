@@ -2,11 +2,13 @@ from darkpy.backends.base import Backend, Finish, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
 from darkpy.layers.params import Param, Params
-from darkpy.layers.weighted import Weighted, matrix
+from darkpy.layers.weighted import Weighted
 
 
 class Local(Weighted):
     """[local]: a convolution with its own filters and biases at every position."""
+
+    can_normalize = False
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)
@@ -20,7 +22,7 @@ class Local(Weighted):
         self.output_shape = Shape(down, across, filters)
         self.params = Params(
             biases=Param((filters, down, across), (self.output_shape.size,), filters, window.positions),
-            weights=matrix((down, across, filters, channels, size, size), window.positions, channels, size * size),
+            weights=self.matrix((down, across, filters, channels, size, size), window.positions, channels, size * size),
         )
         self.flops = 2 * self.output_shape.size * window.cells
         self.details = f"{size}x{size}/{stride}"

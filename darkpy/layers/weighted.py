@@ -9,21 +9,20 @@ from darkpy.layers.base import Buffers, Layer, Shape
 from darkpy.layers.params import Param
 
 
-def matrix(shape: tuple[int, ...], groups: int, channels: int, pixels: int) -> Param:
-    """Weights whose rows each meet `channels` x `pixels` inputs, started as He et al. (2015) advise."""
-    depth = channels * pixels
-    rows = math.prod(shape) // depth // groups
-    return Param(shape, (groups, rows, depth), channels, pixels, spread=math.sqrt(2 / depth), decays=True)
+# Batch norm cancels the size of the weights before it, so small ones compute the same and turn faster at a given
+# learning rate. Darknet starts them at full size.
+NORMALIZED_START = 0.25
 
 
 class Weighted(Layer):
-    batch_normalize = False
+    can_normalize = True
     old_divisor = False  # inference divides by sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)
         if section.text("activation") in ("mish", "swish", "plse", "stair", "lhtan", "gelu", "relu6"):
             section.refuse(activation=0)
+        self.batch_normalize = self.can_normalize and section.flag("batch_normalize")
         self.activation = Activation[section.choice("activation", "logistic", Activation.__members__)]
 
     @property
@@ -32,14 +31,20 @@ class Weighted(Layer):
 
     def normalization(self, width: int) -> dict[str, Param]:
         """The arrays of batch norm, if the section asks for it."""
-        self.batch_normalize = self.section.flag("batch_normalize")
         vector = (width,)
         arrays = {
             "scales": Param(vector, vector, start=1),
             "rolling_mean": Param(vector, vector, trained=False),
-            "rolling_variance": Param(vector, vector, start=1, trained=False),
+            "rolling_variance": Param(vector, vector, start=NORMALIZED_START**2, trained=False),
         }
         return arrays if self.batch_normalize else {}
+
+    def matrix(self, shape: tuple[int, ...], groups: int, channels: int, pixels: int) -> Param:
+        """Weights whose rows each meet `channels` x `pixels` inputs, started as He et al. (2015) advise."""
+        depth = channels * pixels
+        spread = math.sqrt(2 / depth) * (NORMALIZED_START if self.batch_normalize else 1)
+        rows = math.prod(shape) // depth // groups
+        return Param(shape, (groups, rows, depth), channels, pixels, spread=spread, decays=True)
 
     def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
         """The product of b.x and the weights, finished if `finish` is given."""
