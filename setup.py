@@ -19,6 +19,7 @@ setup(
     package_dir={"darkpy.cfg": "cfg", "darkpy.kernels": "kernels"},
     package_data={
         "darkpy": ["py.typed"],
+        "darkpy.debug": ["report.*"],
         "darkpy.cfg": ["*.cfg", "*.names"],
         "darkpy.kernels": ["common/*.h", "cuda/*.cu"],
     },

@@ -42,7 +42,7 @@ def main():
         for _ in range(args.steps):
             batch = [next(examples) for _ in x]
             for example, out in zip(batch, x, strict=True):
-                network.ops.sample_image(example.pixels, example.view, out)
+                network.ops.compose(example.pieces, out)
             truth = torch.tensor(np.stack([example.truth for example in batch]))
             start = time.perf_counter()
             twin_losses.append(step(torch.from_numpy(x).permute(0, 3, 1, 2), truth))

@@ -10,20 +10,33 @@ from typing import TYPE_CHECKING
 from darkpy.errors import DarkpyError
 
 if TYPE_CHECKING:
-    from darkpy.network import Network, load
-    from darkpy.results import Detection, Prediction
-    from darkpy.training.loop import train
+    from darkpy.debug.compare import compare as compare
+    from darkpy.debug.hooks import NotFinite as NotFinite
+    from darkpy.debug.trace import Trace as Trace
+    from darkpy.layers.custom import CustomLayer as CustomLayer
+    from darkpy.layers.custom import register as register
+    from darkpy.model import Model as Model
+    from darkpy.model import load as load
+    from darkpy.results import Detection as Detection
+    from darkpy.results import Prediction as Prediction
+    from darkpy.training.loop import train as train
 
 __version__ = "0.1.0"
-__all__ = ["DarkpyError", "Detection", "Network", "Prediction", "load", "train"]
 
 _HOMES = {
-    "Network": "network",
-    "load": "network",
+    "compare": "debug.compare",
+    "NotFinite": "debug.hooks",
+    "Trace": "debug.trace",
+    "CustomLayer": "layers.custom",
+    "register": "layers.custom",
+    "Model": "model",
+    "load": "model",
     "Detection": "results",
     "Prediction": "results",
     "train": "training.loop",
 }
+__all__ = ["DarkpyError"]
+__all__.extend(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -3,14 +3,22 @@
 After its first pass a plan allocates nothing, and it never waits for the device.
 """
 
-from typing import NamedTuple
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from darkpy.architecture import Architecture
 from darkpy.backends.base import Backend, Tensor
 from darkpy.layers import Convolutional, MaxPool
-from darkpy.layers.base import Buffers, Layer, Shape, Training
+from darkpy.layers.base import Buffers, Head, Layer, Shape, Training
+
+INPUT = -1
+Gradients = dict[int, dict[str, Tensor]]  # by layer and array
 
 
 class Flatten(Layer):
@@ -28,91 +36,191 @@ class Flatten(Layer):
         ops.transpose(b.dy, self.input_shape.channels, self.input_shape.pixels, b.dx)
 
 
-class Step(NamedTuple):
+@dataclass(eq=False)
+class Step:
     layer: Layer
-    buffers: Buffers
+    reads: list[int]  # places of earlier steps, or INPUT
+    shape: Shape  # of what it stores
+    stores: int | None  # the layer whose output that is: its own, or the pool that it fuses
+    buffers: Buffers = field(init=False)
+    merges: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # gradients to add to those of other readers
+
+    def forward(self, ops: Backend, watchers: Sequence["Watcher"] = ()) -> None:
+        self.layer.forward(ops, self.buffers)
+        for watch in watchers:
+            watch("forward", self)
+
+    def backward(self, ops: Backend, watchers: Sequence["Watcher"] = ()) -> None:
+        for watch in watchers:
+            watch("before backward", self)
+        self.layer.backward(ops, self.buffers)
+        for watch in watchers:
+            watch("backward", self)
+        for part, total in self.merges:
+            ops.add(part, add_to=total)
+
+
+Event = Literal["forward", "before backward", "backward"]
+Watcher = Callable[[Event, Step], None]
+
+
+@dataclass
+class Lifetime:
+    """A tensor that is needed from one moment of a pass to another, both included."""
+
+    shape: tuple[int, ...]
+    first: int
+    last: int
+
+
+def allocate(ops: Backend, needs: list[Lifetime], apart: bool) -> list[Tensor]:
+    """Unless they are wanted apart, tensors whose lifetimes do not meet share memory. `needs` is in order of birth."""
+    sizes: list[int] = []
+    busy_until: list[int] = []
+    homes = []
+    for need in needs:
+        size, free = math.prod(need.shape), [i for i, end in enumerate(busy_until) if end < need.first and not apart]
+        home = min(free, key=lambda i: abs(sizes[i] - size), default=len(sizes))
+        if home == len(sizes):
+            sizes.append(0)
+            busy_until.append(0)
+        sizes[home], busy_until[home] = max(sizes[home], size), need.last
+        homes.append(home)
+    blocks = [ops.empty((size,)) for size in sizes]
+    return [blocks[home][: math.prod(need.shape)].reshape(need.shape) for home, need in zip(homes, needs, strict=True)]
 
 
 class Plan:
-    """Inference. With `keep`, every layer runs on its own and its output stays to be looked at."""
+    """The forward pass. Unless `fuse` is off, layers are fused and skipped. With `keep`, no output is overwritten."""
 
     training: Training | None = None
 
-    def __init__(self, architecture: Architecture, ops: Backend, batch: int, keep: bool = False) -> None:
-        self.ops, self.batch, self.input_shape = ops, batch, architecture.input_shape
-        self.input = x = ops.empty((batch, *self.input_shape))
-        order = _running_order(architecture.layers, skip_idle=not keep, fuse_pools=ops.fuses_pooling and not keep)
-        self.steps: list[Step] = []
-        for (layer, shape), y in zip(order, self._allocate([shape for _, shape in order], keep), strict=True):
-            self.steps.append(Step(layer, Buffers(x, y, self.training, pool=shape != layer.output_shape)))
-            x = y
-        self.output = x
-
-    def _allocate(self, shapes: list[Shape], apart: bool) -> list[Tensor]:
-        """Tensors for a chain. Unless they are wanted apart, two buffers take turns."""
-        if apart:
-            return [self.ops.empty((self.batch, *shape)) for shape in shapes]
-        pair = [self.ops.empty((self.batch * max((s.size for s in shapes[i::2]), default=0),)) for i in range(2)]
-        return [pair[i % 2][: self.batch * s.size].reshape((self.batch, *s)) for i, s in enumerate(shapes)]
+    def __init__(self, architecture: Architecture, ops: Backend, batch: int, fuse: bool = True, keep: bool = False):
+        self.architecture, self.ops, self.batch = architecture, ops, batch
+        self.input = ops.empty((batch, *architecture.input_shape))
+        self.steps, self.places = _running_order(architecture, fuse, fuse and ops.fuses_pooling)
+        ends = [self.places[layer.index] for layer in architecture.outputs]
+        needs = [Lifetime((batch, *step.shape), place, place) for place, step in enumerate(self.steps)]
+        for place, reads in enumerate([*(step.reads for step in self.steps), ends]):
+            for source in reads:
+                if source != INPUT:
+                    needs[source].last = place
+        self.values = [*allocate(ops, needs, keep), self.input]  # by place, so that INPUT finds the input
+        for step, y in zip(self.steps, self.values, strict=False):
+            pool = step.shape != step.layer.output_shape
+            step.buffers = Buffers([self.values[source] for source in step.reads], y, self.training, pool)
+        self.outputs = [self.values[place] for place in ends]
 
     def set_input(self, x: Tensor) -> None:
         """From [N, C, H, W]."""
-        self.ops.transpose(x, self.input_shape.channels, self.input_shape.pixels, self.input)
+        shape = self.architecture.input_shape
+        self.ops.transpose(x, shape.channels, shape.pixels, self.input)
 
-    def forward(self) -> None:
-        for layer, buffers in self.steps:
-            layer.forward(self.ops, buffers)
+    def forward(self, watchers: Sequence[Watcher] = ()) -> None:
+        for step in self.steps:
+            step.forward(self.ops, watchers)
 
 
 class TrainingPlan(Plan):
-    """Both passes. Gradients add up in `grads` until someone uses them."""
+    """A forward pass that keeps what a backward pass needs. `plan_backward` adds that pass."""
 
     training: Training
 
-    def __init__(self, architecture: Architecture, ops: Backend, batch: int, keep: bool = False) -> None:
+    def __init__(self, architecture: Architecture, ops: Backend, batch: int) -> None:
         head = architecture.head
-        if head is None:
-            raise architecture.layers[-1].section.error("has no loss. End the cfg in [detection], [softmax] or [cost].")
-        self.training = Training(
-            clock=ops.upload(np.zeros(2, np.int64)),
-            truth=ops.empty((batch, head.truth_size)),
-            loss=ops.zeros((batch * head.loss_rows, len(head.loss_terms))),
-        )
-        super().__init__(architecture, ops, batch, keep=True)
+        self.training = Training(ops.upload(np.zeros(2, np.int64)), ops.empty((batch, head.truth_size if head else 0)))
+        super().__init__(architecture, ops, batch, fuse=False, keep=True)
+        self.backward_steps: list[Step] = []
+        self.losses: list[Tensor] = []
 
-        first = 0 if keep else architecture.first_learner
-        self.backward_steps = [step for step in reversed(self.steps) if step.layer.index >= first]
-        passing = self.backward_steps if keep else self.backward_steps[:-1]  # nobody needs the last one's dx
-        gradients = self._allocate([layer.input_shape for layer, _ in passing], keep)
-        for (layer, buffers), dy, dx in zip(self.backward_steps, [None, *gradients], [*gradients, None], strict=False):
-            buffers.dy, buffers.dx = dy, dx
-            specs = layer.params.specs
-            buffers.grads = {name: ops.zeros(specs[name].device_shape) for name in specs if specs[name].trained}
+    def plan_backward(self, grads: Gradients, everything: bool = False) -> None:
+        """Gradients add up in `grads`, which gets the arrays that it lacks.
 
-    def backward(self) -> None:
-        for layer, buffers in self.backward_steps:
-            layer.backward(self.ops, buffers)
+        With `everything`, frozen layers and the input get gradients too, and none is overwritten.
+        """
+        ops, heads = self.ops, self.architecture.heads
+        self.backward_steps, self.losses = [], []
+        if not heads:
+            raise self.architecture.layers[-1].section.error("has no loss. End the cfg in a head, such as [softmax].")
+        first = 0 if everything else self.architecture.first_learner
+        learns = {INPUT: everything}  # whether anything at or before a step wants its output's gradient
+        for place, step in enumerate(self.steps):
+            learns[place] = step.layer.index >= first and (bool(step.layer.params) or any(map(learns.get, step.reads)))
+
+        needs: list[Lifetime] = []
+        totals: dict[int, int] = {}  # for a place, the need that holds its output's gradient
+        wiring = []
+        for time, (place, step) in enumerate(reversed(list(enumerate(self.steps)))):
+            is_head = step.layer in heads
+            if not (is_head or place in totals):
+                continue
+            if place in totals:
+                needs[totals[place]].last = time
+            parts: list[int | None] = []
+            for source in step.reads:
+                parts.append(len(needs) if learns[source] or is_head else None)
+                if parts[-1] is not None:
+                    needs.append(Lifetime(self.values[source].shape, time, time))
+                if learns[source]:
+                    needs[totals.setdefault(source, len(needs) - 1)].last = time
+            wiring.append((place, step, parts))
+
+        tensors = allocate(ops, needs, everything)
+        self.gradients = {place: tensors[need] for place, need in totals.items()}
+        for place, step, parts in wiring:
+            layer, b = step.layer, step.buffers
+            b.dy, b.dxs = self.gradients.get(place), [None if part is None else tensors[part] for part in parts]
+            pairs = zip(b.dxs, map(self.gradients.get, step.reads), strict=True)
+            step.merges = [
+                (dx, total) for dx, total in pairs if dx is not None and total is not None and dx is not total
+            ]
+            if layer.params and layer.index not in grads:
+                specs = layer.params.specs
+                grads[layer.index] = {
+                    name: ops.zeros(specs[name].device_shape) for name in specs if specs[name].trained
+                }
+            b.grads = grads[layer.index] if layer.params else {}
+            if isinstance(layer, Head) and layer in heads:
+                b.loss = ops.zeros((self.batch * layer.loss_rows, len(layer.loss_terms)))
+                self.losses.append(b.loss)
+            self.backward_steps.append(step)
+
+    def backward(self, watchers: Sequence[Watcher] = ()) -> None:
+        for step in self.backward_steps:
+            step.backward(self.ops, watchers)
+
+    def loss_terms(self) -> NDArray[np.float64]:
+        """Summed over all images and heads since the losses were last cleared. Waits for the device."""
+        return np.asarray(np.concatenate([self.ops.download(loss) for loss in self.losses]).sum(axis=0, dtype=float))
 
     @staticmethod
     def bytes_needed(architecture: Architecture, batch: int) -> int:
         """Roughly, beyond the weights themselves."""
         layers = architecture.layers
         largest = max(layer.output_shape.size for layer in layers)
-        per_image = architecture.input_shape.size + 2 * largest
+        per_image = architecture.input_shape.size + 3 * largest
         per_image += sum(layer.output_shape.size + layer.kept_floats for layer in layers)
-        return 4 * (batch * per_image + 2 * sum(layer.params.size for layer in layers))
+        copies = 4 if architecture.recipe.adam else 2
+        return 4 * (batch * per_image + copies * sum(layer.params.size for layer in layers))
 
 
-def _running_order(layers: list[Layer], skip_idle: bool, fuse_pools: bool) -> list[tuple[Layer, Shape]]:
-    """The layers that run, each with the shape that it stores."""
-    order: list[tuple[Layer, Shape]] = []
-    for layer in layers:
+def _running_order(architecture: Architecture, skip_idle: bool, fuse_pools: bool) -> tuple[list[Step], dict[int, int]]:
+    """The steps, and for each layer the place of the step that holds its output."""
+    readers = Counter(source for layer in architecture.layers for source in layer.sources)
+    steps: list[Step] = []
+    places = {INPUT: INPUT}
+    for layer in architecture.layers:
+        reads = [places[source] for source in layer.sources]
         if layer.flat_input and layer.input_shape.order_matters:
-            order.append((Flatten(layer), Shape(1, 1, layer.input_shape.size)))
-        last, stored = order[-1] if order else (None, None)
-        unpooled_convolution = isinstance(last, Convolutional) and stored == last.output_shape
-        if fuse_pools and last and unpooled_convolution and isinstance(layer, MaxPool) and layer.halves:
-            order[-1] = last, layer.output_shape
+            steps.append(Step(flatten := Flatten(layer), reads, flatten.output_shape, None))
+            reads = [len(steps) - 1]
+        before = steps[-1].layer if steps and steps[-1].layer.index == layer.index - 1 else None
+        poolable = isinstance(before, Convolutional) and before.can_pool and readers[before.index] == 1
+        if fuse_pools and poolable and isinstance(layer, MaxPool) and layer.halves:
+            steps[-1].shape, steps[-1].stores = layer.output_shape, layer.index
+            del places[layer.index - 1]
         elif not (skip_idle and layer.idle_in_inference):
-            order.append((layer, layer.output_shape))
-    return order
+            steps.append(Step(layer, reads, layer.output_shape, layer.index))
+            reads = [len(steps) - 1]
+        places[layer.index] = reads[0]
+    return steps, places

@@ -1,5 +1,6 @@
 """What a network finds in an image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -23,3 +24,13 @@ class Detections(list[Detection]):
     """One image's objects, best first. `best_score` is the highest of any box, also when none passed the threshold."""
 
     best_score = 0.0
+
+
+def as_record(items: Sequence[Prediction]) -> dict[str, object]:
+    """One image's results as `darkpy test --json` prints them."""
+    records = [
+        {"class": item.class_id, "name": item.name, "score": round(item.score, 6)}
+        | ({"box": [round(value, 2) for value in item.box]} if isinstance(item, Detection) else {})
+        for item in items
+    ]
+    return {"detections" if isinstance(items, Detections) else "classes": records}

@@ -57,8 +57,7 @@ class WeightsFile:
                 " `darkpy train` can start from it, but it cannot detect or classify."
             )
         else:
-            section = layers[self.layer_count].section
-            message += f" They run out in layer {self.layer_count}, [{section.kind}] at {section.where()}."
+            message += f" They run out in {layers[self.layer_count].title}."
         if self._payload in PUBLISHED:
             message += f"\nThat is the size of {PUBLISHED[self._payload]}."
         elif not self._ends_between_layers:

@@ -1,6 +1,11 @@
+import logging
 import os
+import shutil
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import oracle
@@ -10,6 +15,8 @@ from emulator import emulated_backend
 from darkpy.backends import open_backend
 from darkpy.backends.cpu import CpuBackend, native
 from darkpy.backends.cuda import probe
+from darkpy.cli.main import main
+from darkpy.errors import log
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -65,3 +72,36 @@ def darknet(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs a command in this process, checks its exit status, and gives what it printed."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["darkpy", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        out, err = capsys.readouterr()
+        assert end.value.code == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    yield run
+    log.handlers = []
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def quickstarts():
+    return {}
+
+
+@pytest.fixture
+def quickstart(quickstarts, device, tmp_path_factory):
+    """What `darkpy quickstart` printed. It runs once for each device, and its folder is copied here."""
+    if device not in quickstarts:
+        folder, command = tmp_path_factory.mktemp("quickstart"), [sys.executable, "-m", "darkpy", "quickstart"]
+        quickstarts[device] = folder, subprocess.check_output([*command, "--device", device], cwd=folder, text=True)
+    folder, printed = quickstarts[device]
+    shutil.copytree(folder / "quickstart", "quickstart")
+    return printed

@@ -6,7 +6,7 @@ import numpy as np
 
 from darkpy.architecture import Architecture
 from darkpy.formats.files import packaged
-from darkpy.network import Network
+from darkpy.model import Model
 from darkpy.storage import WeightsFile
 
 CFG = packaged("cfg")
@@ -47,10 +47,12 @@ def seeded_weights(cfg, era="0.2", path="net.weights", faint=True, seed=0):
     rng = np.random.default_rng(seed)
     with open(path, "wb") as file:
         file.write(HEADERS[era])
-        for layer in Architecture(cfg).layers:
+        for layer in (layers := Architecture(cfg).layers):
             specs = layer.params.specs
             if not specs:
                 continue
+            # A residual branch is kept weak, or each block would double the values.
+            residual = any(after.section.kind == "shortcut" for after in layers[layer.index + 1 : layer.index + 2])
             strength = np.ones(specs["weights"].shape[0], np.float32)
             if faint and "scales" in specs:
                 strength[::8] = 1e-3
@@ -66,13 +68,14 @@ def seeded_weights(cfg, era="0.2", path="net.weights", faint=True, seed=0):
                 elif name == "scales":
                     values += 1
                     values[1::5] *= -1
+                    values *= 0.2 if residual else 0.9
                 values.tofile(file)
     return Path(path)
 
 
 def network_on(ops, cfg, weights=None):
     architecture = Architecture(cfg)
-    return Network(architecture, ops, weights and WeightsFile(weights, architecture))
+    return Model(architecture, ops, weights and WeightsFile(weights, architecture))
 
 
 def darknet_order(ops, tensor):
@@ -101,4 +104,20 @@ SMALL_YOLO = """
 [dropout] probability=.3
 [connected] output=108 activation=linear
 [detection] classes=2 coords=4 side=3 num=2 sqrt=1 rescore=1 coord_scale=5 noobject_scale=.5
+"""
+
+# Two [yolo] heads, and every layer and option of the later networks.
+SMALL_V4 = """
+[net] batch=2 width=32 height=32 channels=3 learning_rate=.001 adam=1 eps=.001 mosaic=1 letter_box=1 max_batches=3
+[conv] batch_normalize=1 filters=16 size=3 stride=2 pad=1 activation=mish
+[route] layers=-1 groups=2 group_id=1
+[conv] batch_normalize=1 filters=8 groups=8 size=3 pad=1 activation=swish
+[shortcut] from=-3 activation=leaky
+[avgpool] [conv] filters=8 activation=logistic [scale_channels] from=3
+[maxpool] size=2 stride=2 [reorg] stride=2
+[conv] filters=14 activation=linear
+[yolo] classes=2 num=3 mask=1,2 anchors=4,5,9,8,16,20 scale_x_y=1.1 iou_loss=ciou iou_normalizer=.07 iou_thresh=.3
+[route] layers=-3 [upsample] stride=2 [route] layers=-1,7
+[conv] filters=7 activation=linear
+[yolo] classes=2 num=3 mask=0 anchors=4,5,9,8,16,20 nms_kind=greedynms
 """

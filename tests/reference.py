@@ -15,6 +15,8 @@ ACTIVATIONS = {
     "elu": lambda x: np.where(x >= 0, x, np.exp(x) - 1),
     "selu": lambda x: 1.0507 * np.where(x >= 0, x, 1.6732 * (np.exp(x) - 1)),
     "hardtan": lambda x: np.clip(x, -1, 1),
+    "swish": lambda x: x / (1 + np.exp(-x)),
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
 }
 
 
@@ -72,6 +74,22 @@ def iou(a, b):
     return sides.prod() / (a[2:].prod() + b[2:].prod() - sides.prod()) if (sides > 0).all() else 0.0
 
 
+def hull(a, b):
+    return np.maximum(a[:2] + a[2:] / 2, b[:2] + b[2:] / 2) - np.minimum(a[:2] - a[2:] / 2, b[:2] - b[2:] / 2)
+
+
+def apart(a, b):
+    return np.sum((a[:2] - b[:2]) ** 2) / np.sum(hull(a, b) ** 2)
+
+
+def overlap_loss(box, truth, kind):
+    overlap, area = iou(box, truth), hull(box, truth).prod()
+    union = (box[2:].prod() + truth[2:].prod()) / (1 + overlap)
+    v = 4 / np.pi**2 * (np.arctan(truth[2] / truth[3]) - np.arctan(box[2] / box[3])) ** 2
+    penalties = {"iou": 0, "giou": (area - union) / area, "diou": apart(box, truth)}
+    return 1 - overlap + penalties.get(kind, apart(box, truth) + v * v / (1 - overlap + v))
+
+
 def split_detection(y, grid):
     cells = grid.side**2
     classes, confidences, boxes = np.split(y, [cells * grid.classes, cells * (grid.classes + grid.num)])
@@ -100,10 +118,12 @@ def detection_terms(y, frozen, truth, grid):
     return terms / 2
 
 
-def suppress(boxes, scores, threshold, max_iou):
+def suppress(boxes, scores, threshold, max_iou, power):
     kept = []
     for i in np.argsort(-scores, kind="stable"):
-        if scores[i] > threshold and all(iou(boxes[i], boxes[j]) <= max_iou for j in kept):
+        if scores[i] > threshold and all(
+            iou(boxes[i], boxes[j]) - (power and apart(boxes[i], boxes[j]) ** power) <= max_iou for j in kept
+        ):
             kept.append(i)
     return np.where(np.isin(np.arange(len(scores)), kept), scores, 0)
 

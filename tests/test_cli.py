@@ -1,37 +1,18 @@
 """The commands, as a user types them."""
 
 import json
-import logging
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from datasets import TINY_YOLO, blank, put, voc_folder
 from helpers import seeded_weights, write_cfg
 from PIL import Image
 
-from darkpy.cli.main import main
-from darkpy.errors import log
 from darkpy.training import run as training_run
-
-
-@pytest.fixture
-def darkpy(monkeypatch, capsys):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["darkpy", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        out, err = capsys.readouterr()
-        assert end.value.code == status, err
-        return SimpleNamespace(out=out, err=err)
-
-    yield run
-    log.handlers = []
-    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture
@@ -52,8 +33,8 @@ def test_a_mistake_is_one_error_with_no_traceback():
     assert done.stderr == "error: none.cfg: cannot read: No such file or directory\n"
 
 
-def test_json_is_a_line_for_each_image_and_nothing_else(darkpy, model):
-    lines = darkpy("test", *model, "set/JPEGImages", "--json", "--thresh", 0.01).out.splitlines()
+def test_json_is_a_line_for_each_image_and_nothing_else(cli, model):
+    lines = cli("test", *model, "set/JPEGImages", "--json", "--thresh", 0.01).out.splitlines()
     records = [json.loads(line) for line in lines]
     assert len(records) == 11 and not Path("predictions").exists()
     assert list(records[0]) == ["image", "width", "height", "detections"]
@@ -61,35 +42,35 @@ def test_json_is_a_line_for_each_image_and_nothing_else(darkpy, model):
     assert list(first) == ["class", "name", "score", "box"] and all(0 <= value <= 64 for value in first["box"])
 
 
-def test_a_folder_run_finishes_past_a_bad_image_and_overwrites_no_input(darkpy, model):
+def test_a_folder_run_finishes_past_a_bad_image_and_overwrites_no_input(cli, model):
     for name in ("a/x.png", "a/x.jpg", "a/deeper/x.png", "b/x_detections.jpg"):
         put(name, blank())
     put("a/broken.jpg", "no picture")
     before = Path("b/x_detections.jpg").read_bytes()
-    result = darkpy("test", *model, "a", "b/x_detections.jpg", "--out", "b", "--thresh", 1, status=2)
+    result = cli("test", *model, "a", "b/x_detections.jpg", "--out", "b", "--thresh", 1, status=2)
     assert "a/broken.jpg: not an image" in result.err and "1 of 5 images could not be read" in result.err
     assert len(os.listdir("b")) == 5 and Path("b/x_detections.jpg").read_bytes() == before
 
 
-def test_nothing_detected_tells_the_best_score(darkpy, model):
-    weights = darkpy("train", model[0], "--data", "set").out.strip()
+def test_nothing_detected_tells_the_best_score(cli, model):
+    weights = cli("train", model[0], "--data", "set").out.strip()
     assert re.search(
-        r"The best score is 0\.\d+", darkpy("test", model[0], weights, put("a.png", blank()), "--thresh", 0.99).err
+        r"The best score is 0\.\d+", cli("test", model[0], weights, put("a.png", blank()), "--thresh", 0.99).err
     )
 
 
-def test_names_are_shown_as_text(darkpy, model):
+def test_names_are_shown_as_text(cli, model):
     put("net.names", "[red]x[/red]\n\x1b[2J$\\frac$\n_猫")
-    out = darkpy("test", *model, "set/JPEGImages", "--thresh", 0).out
+    out = cli("test", *model, "set/JPEGImages", "--thresh", 0).out
     assert "[red]x[/red]" in out and "\\x1b[2J" in out and "\x1b" not in out and "_猫" in out
 
 
-def test_tiny_darknet_names_dog_breeds(darkpy, data):
+def test_tiny_darknet_names_dog_breeds(cli, data):
     folder = data / "tiny-darknet"
 
     def classes(cfg):
         rest = [folder / "tiny.weights", folder / "dog.jpg", "--names", folder / "imagenet.shortnames.list", "--json"]
-        return {item["name"]: item["score"] for item in json.loads(darkpy("test", cfg, *rest).out)["classes"]}
+        return {item["name"]: item["score"] for item in json.loads(cli("test", cfg, *rest).out)["classes"]}
 
     assert {"malamute", "Eskimo dog"} < set(classes(folder / "tiny.cfg"))
     # Its author published these for the whole photo, which is 298x224. JPEG decoders move them a little.
@@ -104,53 +85,52 @@ def test_tiny_darknet_names_dog_breeds(darkpy, data):
     assert list(uncropped) == list(published) and uncropped == pytest.approx(published, abs=0.004)
 
 
-def test_summary_and_partial(darkpy, model):
-    out = darkpy("summary", "cfg/yolov1.cfg").out
+def test_summary_and_partial(cli, model):
+    out = cli("summary", "cfg/yolov1.cfg").out
     assert "197,328,243 parameters, 40.42 GFLOP" in out and re.search(r"28 +local .* 7x7x256 +115,618,048", out)
-    darkpy("partial", *model, "cut.weights", 2)
-    assert "is partial, with layers 0 to 1" in darkpy("summary", model[0], "cut.weights").out
-    assert "partial file" in darkpy("test", model[0], "cut.weights", "set", status=2).err
-    assert "Layers 2, 4 start fresh" in darkpy("train", model[0], "cut.weights", "--data", "set").err
+    cli("partial", *model, "cut.weights", 2)
+    assert "is partial, with layers 0 to 1" in cli("summary", model[0], "cut.weights").out
+    assert "partial file" in cli("test", model[0], "cut.weights", "set", status=2).err
+    assert "Layers 2, 4 start fresh" in cli("train", model[0], "cut.weights", "--data", "set").err
 
 
-def test_train_without_data_says_so_first_and_stops_on_time(darkpy, monkeypatch):
+def test_train_without_data_says_so_first_and_stops_on_time(cli, monkeypatch):
     monkeypatch.setattr(training_run, "SCENE_SECONDS", 0.5)
     monkeypatch.setattr(training_run, "SCENES", 50)
     for _ in range(2):  # a second try needs no option
-        result = darkpy("train", "cfg/quickstart.cfg")
+        result = cli("train", "cfg/quickstart.cfg")
         assert result.err.startswith("No data was given") and result.out == "backup/quickstart_scenes_final.weights\n"
     assert len(Path("backup/quickstart_scenes_log.csv").read_text().splitlines()) < 1000
 
 
-def test_train_and_valid_find_vocdevkit(darkpy, model):
+def test_train_and_valid_find_vocdevkit(cli, model):
     voc_folder("VOCdevkit/VOC2007", {"trainval": 5, "test": 3})
     voc_folder("VOCdevkit/VOC2012", {"trainval": 4, "test": 2}, seed=1)
-    assert "9 images of VOCdevkit, split 2007_trainval+2012_trainval" in darkpy("train", model[0]).err
+    assert "9 images of VOCdevkit, split 2007_trainval+2012_trainval" in cli("train", model[0]).err
     command = ("valid", model[0], "backup/net_final.weights", "--data", "VOCdevkit")
-    score = json.loads(darkpy(*command, "--json").out)
+    score = json.loads(cli(*command, "--json").out)
     assert list(score) == ["metric", "map", "ap50", "classes"] and score["metric"] == "voc07"
-    out = darkpy(*command, "--errors", "--plot", "plots/pr.png", "--metric", "coco").out
+    out = cli(*command, "--errors", "--plot", "plots/pr.png", "--metric", "coco").out
     assert "localisation" in out and "pycocotools" in out and Image.open("plots/pr.png").width > 500
-    assert darkpy(*command, "--split", "2012_test", "--results", "upload").out == ""
+    assert cli(*command, "--split", "2012_test", "--results", "upload").out == ""
     assert Path("upload/comp4_det_test_red disc.txt").read_text().startswith("1_test_0 ")
 
 
-def test_check_lists_every_problem_or_draws_samples(darkpy, model):
-    out = darkpy("check", "--data", "set", model[0], "--draw", "samples.png").out
+def test_check_lists_every_problem_or_draws_samples(cli, model):
+    out = cli("check", "--data", "set", model[0], "--draw", "samples.png").out
     assert re.search(r"images +8 +3", out) and "No problems" in out and Image.open("samples.png").size == (140, 140)
     put("set/JPEGImages/0_train_1.txt", "0 5 5 5 5\n1 .5 .5\n9 .5 .5 .1 .1\n8 .5 .5 .1 .1")
     put("set/JPEGImages/0_val_0.jpg", "")
-    result = darkpy("check", "--data", "set", status=2)
+    result = cli("check", "--data", "set", status=2)
     assert re.findall(r"0_train_1.txt:(\d)", result.out) == list("1234") and "0_val_0.jpg: not an image" in result.out
-    assert "3 more problems" in darkpy("train", model[0], "--data", "set", status=2).err
+    assert "3 more problems" in cli("train", model[0], "--data", "set", status=2).err
 
 
-def test_doctor_reports_the_machine(darkpy):
-    assert re.search(r"CPU +cpu \(\w+, \d+ thread(.|\n)*driver(.|\n)*CuPy", darkpy("doctor").out)
+def test_doctor_reports_the_machine(cli):
+    assert re.search(r"CPU +cpu \(\w+, \d+ thread(.|\n)*driver(.|\n)*CuPy", cli("doctor").out)
 
 
-def test_quickstart_learns(darkpy, device):
-    out = darkpy("quickstart", "--device", device).out
-    assert float(re.search(r"AP50 ([\d.]+)", out)[1]) >= 0.8
+def test_quickstart_learns(cli, quickstart):
+    assert float(re.search(r"AP50 ([\d.]+)", quickstart)[1]) >= 0.8
     assert Image.open("quickstart/detections.png").width > 800
-    assert re.search(r"(disc|square|triangle): \d", darkpy(*out.splitlines()[-1].split()[1:]).out)
+    assert re.search(r"(disc|square|triangle): \d", cli(*quickstart.splitlines()[-1].split()[1:]).out)

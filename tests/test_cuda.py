@@ -9,7 +9,7 @@ import pytest
 import test_ops
 from conftest import backend, missing
 from emulator import emulated_backend
-from helpers import SMALL_YOLO, assert_close, network_on, seeded_weights, write_cfg
+from helpers import SMALL_V4, SMALL_YOLO, assert_close, network_on, seeded_weights, write_cfg
 
 import darkpy
 from darkpy.backends import open_backend, structs
@@ -50,7 +50,16 @@ def test_editing_a_header_recompiles(nvrtc, tmp_path, monkeypatch):
 
 def test_structs_and_activations_match_their_twins():
     text = re.sub("//.*", "", "".join(path.read_text() for path in packaged("kernels").glob("c*/*.h")))
-    for record in (structs.Window, structs.Gemm, structs.Grid, structs.View, structs.Cropping):
+    for record in (
+        structs.Window,
+        structs.Gemm,
+        structs.Grid,
+        structs.View,
+        structs.Cropping,
+        structs.Anchored,
+        structs.Side,
+        structs.Patch,
+    ):
         body = re.search(rf"struct {record.__name__} {{(.*?)(DEVICE|}})", text, re.DOTALL)[1]
         fields = [
             (name.strip(), kind) for kind, names in re.findall(r"(\w+) ([^;]+);", body) for name in names.split(",")
@@ -69,18 +78,19 @@ def test_the_launcher_refuses_what_cupy_would_misread():
         ops.launch("copy_values", 8, x)
 
 
-def train_three_steps(ops):
-    cfg = write_cfg(SMALL_YOLO)
+def train_three_steps(ops, text):
+    cfg = write_cfg(text)
     trainer = Trainer(network_on(ops, cfg, seeded_weights(cfg, faint=False)), seed=5)
     with closing(Loader(scenes(8, 2, 40, seed=0), trainer.network.architecture, 5).stream(0, 0)) as examples:
         return trainer, [trainer.step_on(examples).loss for _ in range(3)]
 
 
-def test_training_matches_the_cpu(ops):
-    (trainer, losses), (want, want_losses) = train_three_steps(ops), train_three_steps(backend("cpu"))
+@pytest.mark.parametrize("text", [SMALL_YOLO, SMALL_V4], ids=["v1", "v4"])
+def test_training_matches_the_cpu(ops, text):
+    (trainer, losses), (want, want_losses) = train_three_steps(ops, text), train_three_steps(backend("cpu"), text)
     assert_close(losses, want_losses)
-    for (layer, name, velocity), (twin, _, wanted) in zip(trainer.velocities(), want.velocities(), strict=True):
-        assert_close(ops.download(velocity), wanted, 1e-4, f"momentum of {layer} {name}")
+    for (layer, name, state), (twin, _, wanted) in zip(trainer.state, want.state, strict=True):
+        assert_close(ops.download(state[-1]), wanted[-1], 1e-4, f"momentum of {layer} {name}")
         assert_close(layer.params[name], twin.params[name], what=f"{layer} {name}")
     picture = scenes(1, 2, 40, seed=1).samples[0].pixels()
     found, wanted = (t.network.detect(picture, thresh=0.01) for t in (trainer, want))
@@ -88,15 +98,18 @@ def test_training_matches_the_cpu(ops):
     assert_close([(*d.box, d.score, d.class_id) for d in found], [(*d.box, d.score, d.class_id) for d in wanted], 1e-4)
 
 
-def test_a_training_step_stays_on_the_device():
+@pytest.mark.parametrize("text", [SMALL_YOLO, SMALL_V4], ids=["v1", "v4"])
+def test_a_training_step_stays_on_the_device(text):
     ops = emulated_backend()
-    trainer, _ = train_three_steps(ops)
-    before = trainer.network.layers[1].params["weights"]
+    trainer, _ = train_three_steps(ops, text)
+    before = trainer.network.layers[trainer.network.architecture.first_learner].params["weights"]
     with ops.runtime.capture():
         trainer.plan.forward()
         trainer.plan.backward()
         trainer.update()
-    assert not np.array_equal(trainer.network.layers[1].params["weights"], before)
+    assert not np.array_equal(
+        trainer.network.layers[trainer.network.architecture.first_learner].params["weights"], before
+    )
 
 
 def planted(old, new, descending=False):

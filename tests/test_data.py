@@ -276,22 +276,29 @@ def test_mutated_labels_are_read_or_refused(rng):
         assert 0 < refused < 150
 
 
-def test_boxes_follow_their_objects_through_augmentation(rng):
+@pytest.mark.parametrize("options", ["", "letter_box=1", "mosaic=1", "mosaic=1 letter_box=1"])
+def test_boxes_follow_their_objects_through_augmentation(options):
     pixels = np.zeros((150, 200, 3), np.uint8)
-    pixels[30:90, 120:170] = 255
+    pixels[40:90, 110:160] = 255  # far enough from the edge never to be smeared along it
     put("set/a.png", Image.fromarray(pixels))
-    put("set/a.txt", "0 0.725 0.4 0.25 0.4")
-    [sample], ops = read("set").samples, CpuBackend()
-    net = Architecture(write_cfg("[net] width=100 height=80 channels=3 [conv]"))
-    out, centres = ops.empty(net.input_shape), []
-    for _ in range(100):
-        view, [corners] = augment.jittered(sample, rng, net.recipe.augmentation, 0.2, net.input_shape)
-        ops.sample_image(pixels, view, out)
-        rows, columns = np.nonzero(out[..., 0] > 0.5)
-        seen = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
-        assert abs(seen - corners.clip(0, 1) * (100, 80, 100, 80)).max() < 1.5
-        centres.append(columns.mean())
-    assert 30 < np.count_nonzero(np.array(centres) < 50) < 70  # about half are mirrored
+    put("set/a.txt", f"0 0.675 {65 / 150} 0.25 {50 / 150}")
+    net = Architecture(
+        write_cfg(f"[net] width=100 height=80 channels=3 {options} [conv] filters=6 [yolo] classes=1 resize=1.3")
+    )
+    loader, ops, (rows, columns) = Loader(read("set"), net, 0), CpuBackend(), np.mgrid[:80, :100] + 0.5
+    out, counts, centres = ops.empty(net.input_shape), [], []
+    for pieces, truth in map(loader.example, range(100)):
+        ops.compose(pieces, out)
+        objects = net.head.objects(truth) * (100, 80, 100, 80, 1)
+        depth = np.full((80, 100), -9.0)  # how far inside a box each pixel is
+        for x, y, w, h, _ in objects:
+            depth = np.maximum(depth, np.minimum(w / 2 - abs(columns - x), h / 2 - abs(rows - y)))
+        white = out[..., 0] > 0.9
+        assert white[depth > 1.5].all() and np.count_nonzero(white[depth < -1.5]) < 0.01 * white.size
+        counts.append(len(objects))
+        centres += objects[:, 0].tolist()
+    assert 0.3 < np.mean(np.array(centres) < 50) < 0.7  # about half are mirrored
+    assert (max(counts) > 2) == ("mosaic" in options)
 
 
 def test_a_classifiers_crops_stay_in_the_picture_at_the_cfgs_scales(rng):
@@ -309,9 +316,11 @@ def test_the_loader_is_seeded_shows_each_image_once_an_epoch_and_bounds_its_cach
     stream = loader.stream(0, ahead=5)
     examples = [next(stream) for _ in range(20)]
     stream.close()
-    first, second = ([example.pixels.tobytes() for example in examples[i : i + 10]] for i in (0, 10))
+    first, second = ([example.pieces[0].pixels.tobytes() for example in examples[i : i + 10]] for i in (0, 10))
     assert first != second and set(first) == set(second) and len(set(first)) == 10
     assert len(loader._cache) == 3
     assert (
-        Loader(dataset, net, seed=1).example(13).view == examples[13].view != Loader(dataset, net, 2).example(13).view
+        Loader(dataset, net, seed=1).example(13).pieces[0].view
+        == examples[13].pieces[0].view
+        != Loader(dataset, net, 2).example(13).pieces[0].view
     )

@@ -1,45 +1,38 @@
 """Each layer's two passes against a float64 reference and its numerical gradient, on every back end."""
 
+import itertools
+
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, darknet_order, network_on, random_truth, seeded_weights, write_cfg
-
-from darkpy.plan import TrainingPlan
+from helpers import assert_close, network_on, random_truth, seeded_weights, write_cfg
 
 
-def train_pass(net, x, truth, clip=False):
-    plan = TrainingPlan(net.architecture, net.ops, len(x), keep=True)
-    plan.training.clip = clip
-    plan.set_input(net.ops.upload(np.float32(x)))
-    net.ops.write(np.float32(truth), plan.training.truth)
-    plan.forward()
-    plan.backward()
-    return plan
+def train_pass(net, x, truth):
+    x = np.float32(x).reshape(len(x), *net.architecture.input_shape.darknet)
+    return net.trace(x, np.float32(truth).reshape(len(x), -1), training=True)
 
 
-def check_layer(ops, rng, section, forward):
-    """Puts [cost] after the section. forward(x, params) is the reference."""
-    cfg = write_cfg(f"[net] width=5 height=7 channels=4 {section} [cost]")
+def check_layer(ops, rng, sections, forward, shape=(4, 7, 5), training=True):
+    """Puts [cost] after the sections. forward(x, the first one's params) is the reference."""
+    cfg = write_cfg("[net] channels={} height={} width={} ".format(*shape) + f"{sections} [cost]")
     net = network_on(ops, cfg, seeded_weights(cfg, faint=False))
-    layer = net.layers[0]
-    x = np.float64(rng.standard_normal((3, 4, 7, 5), np.float32))
-    params = {name: np.float64(values) for name, values in layer.params.items()}
+    x = np.float64(rng.standard_normal((3, *shape), np.float32))
+    params = {name: np.float64(values) for name, values in net.layers[0].params.items()}
     want = forward(x, params)
     truth = rng.standard_normal(want.shape, np.float32)
 
-    plan = train_pass(net, x, truth)
+    trace = net.trace(np.float32(x), truth.ravel(), training=training)
 
     def loss():
         return np.sum((forward(x, params) - truth) ** 2) / 2
 
-    buffers = plan.steps[0].buffers
-    assert_close(darknet_order(ops, buffers.y), want, what="output")
-    assert_close(ops.download(plan.training.loss).sum(), loss(), what="loss")
-    assert_close(darknet_order(ops, buffers.dx), reference.numerical_gradient(loss, x), what="dx")
-    for name, gradient in buffers.grads.items():
-        got = layer.params.specs[name].from_device(ops, gradient)
-        assert_close(got, reference.numerical_gradient(loss, params[name]), what=name)
+    assert_close(trace[-2].output, want, what="output")
+    assert_close(trace.loss, loss(), what="loss")
+    assert_close(trace.input_grad, reference.numerical_gradient(loss, x), what="dx")
+    assert set(trace[0].param_grads) == {name for name in params if not name.startswith("rolling")}
+    for name, gradient in trace[0].param_grads.items():
+        assert_close(gradient, reference.numerical_gradient(loss, params[name]), what=name)
 
 
 def finish(z, params, activation):
@@ -97,7 +90,7 @@ def test_avgpool(ops, rng):
 
 def test_dropout_uses_one_mask_both_ways(ops, rng):
     net = network_on(ops, write_cfg("[net] width=5 height=7 channels=4 [dropout] probability=.4 [cost]"))
-    scaled_mask = darknet_order(ops, train_pass(net, np.ones((3, 4, 7, 5)), np.zeros((3, 140))).steps[0].buffers.y)
+    scaled_mask = train_pass(net, np.ones((3, 4, 7, 5)), np.zeros((3, 140)))[0].output
     assert 0.3 < (scaled_mask == 0).mean() < 0.5
     check_layer(ops, rng, "[dropout] probability=.4", lambda x, _: x * (scaled_mask > 0) / 0.6)
 
@@ -114,11 +107,11 @@ def test_softmax_gives_the_gradient_of_cross_entropy_once(ops, rng, ending):
     def loss():
         return -np.sum(truth * np.log(reference.softmax(x)))
 
-    plan = train_pass(net, x, truth)
-    assert_close(ops.download(plan.output), reference.softmax(x))
-    assert_close(darknet_order(ops, plan.steps[0].buffers.dx), reference.numerical_gradient(loss, x))
+    trace = train_pass(net, x, truth)
+    assert_close(trace.outputs[0], reference.softmax(x))
+    assert_close(trace.input_grad, reference.numerical_gradient(loss, x))
     if not ending:
-        assert_close(ops.download(plan.training.loss).sum(), loss())
+        assert_close(trace.loss, loss())
 
 
 @pytest.mark.parametrize("options", ["sqrt=1 rescore=1", "sqrt=0", "sqrt=1 forced=1"])
@@ -130,10 +123,10 @@ def test_detection_loss_is_half_the_papers(ops, rng, options):
         np.float64(rng.uniform(-0.3, 1, (3, 153)).astype(np.float32)),
         random_truth(rng, net.layers[0], 3),
     )
-    plan = train_pass(net, frozen, truth)
+    trace = train_pass(net, frozen, truth)
     terms, dx = (
-        ops.download(plan.training.loss).reshape(3, 9, 5).sum(1),
-        ops.download(plan.steps[0].buffers.dx),
+        trace.guesses.terms.sum(1),
+        trace[0].grad,
     )
     for n, y in enumerate(frozen.copy()):
 
@@ -146,13 +139,95 @@ def test_detection_loss_is_half_the_papers(ops, rng, options):
 
 def test_random_assignment_picks_every_box_at_first(ops, rng):
     net = network_on(ops, write_cfg("[net] inputs=16 [detection] side=1 num=3 classes=1 coords=4 random=1"))
-    plan = train_pass(net, np.zeros((60, 16)), np.tile([1, 1, 0.5, 0.5, 0.2, 0.2], (60, 1)))
-    chosen = ops.download(plan.steps[0].buffers.dx).reshape(60, 16)[:, 1:4] < 0
+    trace = train_pass(net, np.zeros((60, 16)), np.tile([1, 1, 0.5, 0.5, 0.2, 0.2], (60, 1)))
+    chosen = trace[0].grad.reshape(60, 16)[:, 1:4] < 0
     assert (chosen.sum(axis=1) == 1).all() and (chosen.sum(axis=0) > 10).all()
 
 
 def test_clipping_limits_the_gradient_entering_connected(ops):
     net = network_on(ops, write_cfg("[net] inputs=2 [connected] output=3 activation=linear [cost]"))
     for clip, want in [(False, [-7, 0.5, 3]), (True, [-1, 0.5, 1])]:
-        plan = train_pass(net, np.zeros((1, 2)), [[7, -0.5, -3]], clip)
-        assert_close(ops.download(plan.steps[0].buffers.grads["biases"]), want)
+        steps = net.stepper(np.zeros((1, 2, 1, 1), np.float32), np.float32([7, -0.5, -3]))
+        steps.plan.training.clip = clip
+        assert_close(steps.finish()[0].param_grads["biases"], want)
+
+
+def test_batch_norm_with_rolling_statistics(ops, rng):
+    def forward(x, p):
+        scale, mean, variance = (p[name][:, None, None] for name in ("scales", "rolling_mean", "rolling_variance"))
+        z = (reference.convolve(x, p["weights"], 1, 0) - mean) / np.sqrt(variance + 1e-5) * scale
+        return np.tanh(z + p["biases"][:, None, None])
+
+    check_layer(ops, rng, "[conv] batch_normalize=1 filters=5 size=2 activation=tanh", forward, training=False)
+
+
+def test_route_joins_slices_and_adds_the_gradients_of_all_readers(ops, rng):
+    def forward(x, _):
+        return np.concatenate([reference.maxpool(x, 3, 1, 2)[:, 2:], x[:, 2:], x[:, 2:]], axis=1)
+
+    check_layer(ops, rng, "[max] size=1 [max] size=3 stride=1 [route] layers=-1,0,-2 groups=2 group_id=1", forward)
+
+
+def test_upsample(ops, rng):
+    check_layer(ops, rng, "[upsample] stride=3 scale=-2", lambda x, _: -2 * x.repeat(3, 2).repeat(3, 3))
+
+
+@pytest.mark.parametrize("stride, shape", [(2, (8, 4, 6)), (3, (9, 3, 6))])
+def test_reorg(ops, rng, stride, shape):
+    def forward(x, _):
+        return x.reshape(3, -1, shape[1], stride, shape[2], stride).transpose(0, 3, 5, 1, 2, 4)
+
+    check_layer(ops, rng, f"[reorg] stride={stride}", forward, shape)
+
+
+def test_shortcut_from_a_larger_image_with_more_channels(ops, rng):
+    def forward(x, _):
+        return np.tanh(0.5 * reference.maxpool(x[:, :2], 2, 2, 0) - 2 * x[:, :2, ::2, ::2])
+
+    sections = "[max] size=1 [route] layers=0 groups=2 [max] size=2 stride=2 [shortcut] from=0"
+    check_layer(ops, rng, f"{sections} alpha=.5 beta=-2 activation=tanh", forward, (4, 6, 4))
+
+
+def test_shortcut_from_a_smaller_image_with_fewer_channels(ops, rng):
+    def forward(x, _):
+        y = x.repeat(2, 2).repeat(2, 3)
+        y[:, :2, ::2, ::2] = 3 * y[:, :2, ::2, ::2] + x[:, :2]
+        return y
+
+    check_layer(
+        ops,
+        rng,
+        "[max] size=1 [route] layers=0 groups=2 [route] layers=0 [upsample] [shortcut] from=1 alpha=3",
+        forward,
+    )
+
+
+def test_scale_channels(ops, rng):
+    check_layer(ops, rng, "[max] size=1 [avg] [scale_channels] from=0", lambda x, _: x * x.mean((2, 3), keepdims=True))
+    sections = "[max] size=1 [route] layers=0 groups=4 [scale_channels] from=0 scale_wh=1 activation=mish"
+    check_layer(ops, rng, sections, lambda x, _: reference.ACTIVATIONS["mish"](x * x[:, :1]))
+
+
+@pytest.mark.parametrize("kind", ["iou", "giou", "diou", "ciou"])
+@pytest.mark.parametrize("new_coords", [0, 1])
+def test_overlap_losses_have_their_true_gradients(ops, rng, kind, new_coords):
+    options = f"iou_loss={kind} iou_normalizer=.2 scale_x_y=1.2 iou_thresh=.05 ignore_thresh=1 new_coords={new_coords}"
+    net = network_on(
+        ops, write_cfg(f"[net] width=3 height=2 channels=12 [yolo] classes=1 num=2 anchors=1,1,.3,1.5 {options}")
+    )
+    x = np.float64(rng.random((1, 2, 6, 2, 3), np.float32))
+    truths = [(0.4, 0.3, 0.3, 0.4), (0.98, 0.55, 0.04, 0.5)]  # each has both anchors, and one box misses the second
+
+    def loss():
+        total = 0
+        for truth, (anchor, shape) in itertools.product(truths, enumerate([(1 / 3, 1 / 2), (0.1, 0.75)])):
+            cell = np.int64(np.multiply(truth[:2], (3, 2)))
+            raw = x[0, anchor, :4, cell[1], cell[0]]
+            centre = (raw[:2] if new_coords else 1 / (1 + np.exp(-raw[:2]))) * 1.2 - 0.1
+            box = np.r_[(cell + centre) / (3, 2), shape * (4 * raw[2:] ** 2 if new_coords else np.exp(raw[2:]))]
+            total += 0.2 * reference.overlap_loss(box, np.array(truth), kind) / np.sqrt(truth[2] * truth[3])
+        return total
+
+    trace = net.trace(np.float32(x).reshape(1, 12, 2, 3), [[(0, *truth) for truth in truths]])
+    assert_close(trace.loss_terms["size"], loss())
+    assert_close(trace[0].grad.reshape(x.shape)[:, :, :4], reference.numerical_gradient(loss, x)[:, :, :4])

@@ -7,8 +7,8 @@ import pytest
 import reference
 from helpers import assert_close, darknet_order
 
-from darkpy.backends.base import Convolution, Finish, Moments
-from darkpy.backends.structs import Activation, Cropping, View, Window
+from darkpy.backends.base import Convolution, Finish, Moments, Piece
+from darkpy.backends.structs import Activation, Cropping, Patch, View, Window
 
 
 def normal(rng, *shape):
@@ -68,11 +68,11 @@ def check_convolution(ops, rng, batch, height, width, channels, filters, size, s
         ops.upload(np.ones(ws.shape, np.float32)),
     )
 
-    ops.convolve(xs, ops.pack_filters(ws), conv, out, None)
+    ops.convolve(xs, ops.pack_filters(ws, conv), conv, out, None)
     assert_close(darknet_order(ops, out), z)
 
     want = reference.ACTIVATIONS["leaky"](z * gain[:, None, None] + shift[:, None, None])
-    pool = ops.fuses_pooling and z.shape[2] % 2 == z.shape[3] % 2 == 0
+    pool = ops.fuses_pooling and not conv.depthwise and z.shape[2] % 2 == z.shape[3] % 2 == 0
     if pool:
         want, out = (
             reference.maxpool(want, 2, 2, 0),
@@ -80,7 +80,7 @@ def check_convolution(ops, rng, batch, height, width, channels, filters, size, s
         )
     ops.convolve(
         xs,
-        ops.pack_filters(ws),
+        ops.pack_filters(ws, conv),
         conv,
         out,
         Finish(ops.upload(gain), ops.upload(shift), Activation.leaky),
@@ -103,6 +103,8 @@ CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, paddi
     "pointwise in groups": (2, 3, 5, 12, 9, 1, 1, 0, 3),
     "groups": (2, 9, 8, 8, 6, 3, 2, 1, 2),
     "depthwise": (2, 8, 6, 19, 19, 5, 1, 2, 19),
+    "depthwise with a stride": (3, 13, 21, 24, 24, 3, 2, 1, 24),
+    "depthwise, wider than its image": (1, 2, 3, 5, 5, 5, 1, 4, 5),
     "even size": (1, 7, 9, 5, 3, 2, 1, 1, 1),
     "stride over size": (2, 11, 10, 4, 7, 2, 3, 0, 1),
     "long window rows": (1, 5, 5, 190, 17, 3, 2, 1, 1),
@@ -173,7 +175,7 @@ def test_batchnorm_gradient_over_many_rows(ops, rng):
     )
     zs, dz, dbiases, dscales = ops.upload(z), ops.upload(dy), ops.zeros((37,)), ops.zeros((37,))
     ops.batch_moments(zs, moments, Moments(ops.zeros((37,)), ops.zeros((37,))), 1)
-    ops.fold_batchnorm(ops.upload(scales), ops.upload(biases), moments, False, finish)
+    ops.fold_batchnorm(ops.upload(scales), ops.upload(biases), moments, finish)
     ops.activate_backward(zs, dz, finish, moments, dbiases, dscales)
 
     deviation = np.sqrt(np.float64(z).var(0, ddof=1) + 1e-5)
@@ -216,7 +218,7 @@ def test_sampling_is_bilinear_and_repeats_the_edge(ops):
     y, x = np.mgrid[:9, :13]
     pixels = np.stack([10 * x, 20 * y, x * y], axis=2).astype(np.uint8)  # bilinear in x and y, so exact anywhere
     out = unwritten(ops, 11, 10, 3)
-    ops.sample_image(pixels, View(14.5, -1.7, 0.1, -2, 0.2, 1.1), out)
+    ops.compose([Piece(pixels, View(14.5, -1.7, 0.1, -2, 0.2, 1.1), Patch(0, 0, 10, 11))], out)
     y, x = np.mgrid[:11, :10]
     x, y = (14.5 - 1.7 * x + 0.1 * y).clip(0, 12), (-2 + 0.2 * x + 1.1 * y).clip(0, 8)
     assert_close(ops.download(out), np.stack([10 * x, 20 * y, x * y], axis=2) / 255)
@@ -227,19 +229,19 @@ def test_colour_shift_is_hsv(ops, rng, hue, saturation, exposure):
     pixels = rng.integers(256, size=(1, 300, 3), dtype=np.uint8)
     pixels[0, :4] = [(0, 0, 0), (90, 90, 90), (255, 255, 0), (7, 200, 200)]
     out = unwritten(ops, 1, 300, 3)
-    ops.sample_image(pixels, View(0, 1, 0, 0, 0, 1, hue, saturation, exposure), out)
+    ops.compose([Piece(pixels, View(0, 1, 0, 0, 0, 1, hue, saturation, exposure), Patch(0, 0, 300, 1))], out)
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels[0] / 255]
     want = [colorsys.hsv_to_rgb((h + hue) % 1, s * saturation, v * exposure) for h, s, v in hsv]
     assert_close(ops.download(out), np.clip(want, 0, 1))
 
 
-@pytest.mark.parametrize("threshold, max_iou", [(0.2, 0.4), (0, 0.1), (0.99, 0.5)])
-def test_suppression_is_greedy_within_each_class(ops, rng, threshold, max_iou):
+@pytest.mark.parametrize("threshold, max_iou, power", [(0.2, 0.4, 0), (0, 0.1, 0), (0.99, 0.5, 0), (0, 0.2, 0.6)])
+def test_suppression_is_greedy_within_each_class(ops, rng, threshold, max_iou, power):
     boxes, scores = rng.uniform(0.2, 0.6, (2, 30, 4)).astype(np.float32), np.round(normal(rng, 2, 3, 30), 1)
     scores[0, 0, 0] = np.nan
     got = ops.upload(scores)
-    ops.suppress(ops.upload(boxes), got, threshold, max_iou)
-    want = [[reference.suppress(boxes[n], row, threshold, max_iou) for row in scores[n]] for n in range(2)]
+    ops.suppress(ops.upload(boxes), got, threshold, max_iou, power)
+    want = [[reference.suppress(boxes[n], row, threshold, max_iou, power) for row in scores[n]] for n in range(2)]
     np.testing.assert_array_equal(ops.download(got), want)
 
 
@@ -250,3 +252,25 @@ def test_sgd_update(ops, rng):
     pull = v + 0.01 * 8 * np.float64(w)
     assert_close(ops.download(ws), w - 0.5 * 3 / 8 * pull)
     assert_close(ops.download(vs), 0.9 * pull)
+
+
+def test_adam_update(ops, rng):
+    w, g, mean, square = normal(rng, 1003), normal(rng, 1003), normal(rng, 1003), rng.random(1003, np.float32)
+    ws, state = ops.upload(w), [ops.upload(values) for values in (g, mean, square)]
+    ops.adam_update(ws, state, ops.upload(np.float32([0.5, 0.19, 0.75])), 3, (0.9, 0.5, 0.01), decay=0.01, batch=8)
+    pull = g + 0.08 * np.float64(w)
+    mean, square = 0.9 * mean + 0.1 * pull, 0.5 * square + 0.5 * pull**2
+    assert_close(ops.download(ws), w - 1.5 * (mean / 0.19) / (np.sqrt(square / 0.75) + 0.01))
+    assert_close([ops.download(values) for values in state], [0 * g, mean, square])
+
+
+@pytest.mark.parametrize("name", ["logistic", "swish", "mish"])
+def test_smooth_activations_far_from_zero(ops, name):
+    x = np.float32([*np.linspace(-30, 30, 601), -700, -100, 100, 700, np.nan])[:, None]
+    finish, y, dx = Finish(None, None, Activation[name]), unwritten(ops, *x.shape), ops.upload(np.ones_like(x))
+    ops.activate(ops.upload(x), finish, y)
+    ops.activate_backward(ops.upload(x), dx, finish)
+    f, x = reference.ACTIVATIONS[name], np.float64(x[:-1])
+    assert np.isnan(ops.download(y)[-1]).all()
+    np.testing.assert_allclose(ops.download(y)[:-1], f(x), rtol=2e-6, atol=1e-30, equal_nan=False)
+    assert_close(ops.download(dx)[:-1], (f(x + 1e-5) - f(x - 1e-5)) / 2e-5)

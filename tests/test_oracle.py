@@ -9,43 +9,25 @@ import pytest
 from helpers import (
     CFG,
     assert_close,
-    darknet_order,
     network_on,
     random_truth,
     seeded_weights,
-    with_batch,
     write_cfg,
 )
+from oracle import check_every_layer
 from PIL import Image
 
 import darkpy
 from darkpy.architecture import Architecture
-from darkpy.backends.structs import View
+from darkpy.backends.base import Piece
+from darkpy.backends.structs import Patch, View
 from darkpy.formats.images import read_image
 from darkpy.layers.base import Shape
-from darkpy.plan import Plan
+from darkpy.layers.detector import candidates
 from darkpy.storage import cut_weights
 from darkpy.training.schedule import learning_rate
 from darkpy.training.trainer import Trainer
-from darkpy.views import stretched
-
-
-def check_every_layer(darknet, cfg, weights, x, device="cpu"):
-    """Unfused layer by layer, and then the fused path as a whole. Gives the worst relative error."""
-    net = darkpy.load(cfg, weights, device=device, bn_divisor="old")
-    sizes = [len(x) * layer.output_shape.size for layer in net.layers]
-    wanted = np.split(darknet("layers", with_batch(cfg, len(x)), weights, give=[x]), np.cumsum(sizes)[:-1])
-    plan = Plan(net.architecture, net.ops, len(x), keep=True)
-    plan.set_input(net.ops.upload(x))
-    plan.forward()
-    outputs = {layer.index: darknet_order(net.ops, buffers.y) for layer, buffers in plan.steps}
-    if net.layers[-1].section.kind == "cost":  # which computes nothing without a truth
-        wanted[-1] = wanted[-2]
-    for layer, want in zip(net.layers, wanted, strict=True):
-        assert 1e-4 < want.std() < 1e3, f"{layer} has died or exploded, and so would test nothing"
-        assert_close(outputs[layer.index], want, 1e-4, repr(layer))
-    assert_close(net.forward(x)[0], wanted[-1], 1e-4, "the fused output")
-    return max(np.linalg.norm(outputs[i].ravel() - want) / np.linalg.norm(want) for i, want in enumerate(wanted))
+from darkpy.views import whole
 
 
 @pytest.mark.parametrize(
@@ -146,7 +128,7 @@ def test_detection_delta_and_three_sgd_steps(darknet, device, rng, bn, side, hea
         trainer.step(fill)
         head_buffers = trainer.plan.steps[-1].buffers
         gradient = net.ops.empty(head_buffers.dx.shape)  # the plan's own has been reused by now
-        net.layers[-1].backward(net.ops, replace(head_buffers, dx=gradient))
+        net.layers[-1].backward(net.ops, replace(head_buffers, dxs=[gradient]))
         assert_close(-net.ops.download(gradient), deltas[2 * step + 1], 1e-4, f"delta in step {step}")
 
     theirs = darkpy.load(cfg, "theirs.weights")
@@ -162,13 +144,13 @@ def test_detection_delta_and_three_sgd_steps(darknet, device, rng, bn, side, hea
 def test_boxes_and_suppression(darknet, ops, rng, options, thresh, nms):
     cfg = write_cfg(f"[net] inputs=500 [detection] classes=5 coords=4 side=5 num=3 {options}")
     weights, x = seeded_weights(cfg), rng.random((1, 500, 1, 1), np.float32)
-    rows = darknet("boxes", cfg, weights, thresh, nms, give=[x]).reshape(75, 9)
+    rows = darknet("boxes", cfg, weights, thresh, nms, 1, 1, give=[x]).reshape(75, 9)
     net = network_on(ops, cfg, weights)
-    boxes, scores = net.layers[0].decode(ops, ops.upload(net.forward(x)[0]))
-    candidates = (ops.download(scores) > thresh).sum()
+    boxes, scores = candidates(ops, net.layers, [ops.upload(net.forward(x)[0])])
+    above = (ops.download(scores) > thresh).sum()
     ops.suppress(boxes, scores, thresh, nms)
     ours = np.hstack([ops.download(boxes)[0], ops.download(scores)[0].T])
-    assert 10 < np.count_nonzero(rows[:, 4:]) < candidates
+    assert 10 < np.count_nonzero(rows[:, 4:]) < above
     assert_close(ours[ours[:, 0].argsort()], rows[rows[:, 0].argsort()])
 
 
@@ -176,13 +158,13 @@ def test_boxes_and_suppression(darknet, ops, rng, options, thresh, nms):
 def test_resize(darknet, ops, rng, width, height):
     pixels, out = rng.integers(256, size=(height, width, 3), dtype=np.uint8), ops.empty((48, 64, 3))
     want = darknet("resize", width, height, 64, 48, give=[pixels.transpose(2, 0, 1) / 255]).reshape(3, 48, 64)
-    ops.sample_image(pixels, stretched(width, height, Shape(48, 64, 3)), out)
+    ops.compose([whole(pixels, Shape(48, 64, 3))], out)
     assert_close(ops.download(out).transpose(2, 0, 1)[:, :-1], want[:, :-1])  # Darknet's last row can be black
 
 
 def test_colour_shift(darknet, ops, rng):
     pixels, out = rng.integers(256, size=(9, 11, 3), dtype=np.uint8), ops.empty((9, 11, 3))
-    ops.sample_image(pixels, View(0, 1, 0, 0, 0, 1, -0.08, 1.4, 1.2), out)
+    ops.compose([Piece(pixels, View(0, 1, 0, 0, 0, 1, -0.08, 1.4, 1.2), Patch(0, 0, 11, 9))], out)
     want = darknet("distort", 11, 9, -0.08, 1.4, 1.2, give=[pixels.transpose(2, 0, 1) / 255])
     assert_close(ops.download(out).transpose(2, 0, 1), want)
 

@@ -179,7 +179,7 @@ def test_an_image_that_goes_missing_costs_no_work(cfg):
     [
         (("batch=8 subdivisions=2", "batch=1"), {}, "Pass --batch 64"),
         (("max_batches=6", ""), {}, "does not say how long"),
-        (("hue=.1", "adam=1"), {}, "adam=1, which darkpy does not implement"),
+        (("hue=.1", "mixup=1"), {}, "mixup=1, which darkpy does not implement"),
         (
             ("output=72 activation=linear [detection] classes=3", "output=63 [detection] classes=2"),
             {},
@@ -213,7 +213,7 @@ def test_frozen_layers_keep_their_weights_and_cost_no_backward_work(cfg):
         np.array_equal(before.layers[i].params["weights"], after.layers[i].params["weights"]) for i in (0, 2, 4)
     ] == [True, False, False]
     steps = Trainer(before).plan.backward_steps
-    assert [layer.index for layer, _ in steps] == [5, 4, 3, 2] and steps[-1].buffers.dx is None
+    assert [step.layer.index for step in steps] == [5, 4, 3, 2] and steps[-1].buffers.dx is None
 
 
 def test_the_papers_schedule():

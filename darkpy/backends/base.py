@@ -6,13 +6,13 @@ Images are [N, H, W, C]. Results overwrite `out`, and are added to `add_to`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from darkpy.backends.structs import Activation, Cropping, Gemm, Grid, View, Window
+from darkpy.backends.structs import Activation, Anchored, Cropping, Gemm, Grid, Patch, Side, View, Window
 
 Floats = NDArray[np.float32]
 
@@ -36,9 +36,30 @@ class Finish(NamedTuple):
     activation: Activation
 
 
+UNFINISHED = Finish(None, None, Activation.linear)
+
+
 class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
+    fixed: bool = False  # the rolling ones, as opposed to this batch's
+    old_divisor: bool = False  # sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
+
+
+class Anchors(NamedTuple):
+    """The arguments that the kernels of [region] and [yolo] share."""
+
+    head: Anchored
+    sizes: Tensor
+    mask: Tensor
+
+
+class Piece(NamedTuple):
+    """Host bytes [height, width, C], and how they show in a patch of the network's input."""
+
+    pixels: NDArray[np.uint8]
+    view: View
+    patch: Patch
 
 
 class Convolution(NamedTuple):
@@ -52,6 +73,10 @@ class Convolution(NamedTuple):
     def pointwise(self) -> bool:
         """Whether each window is one pixel, so that the input is already the matrix that im2col would make."""
         return (self.window.size, self.window.stride, self.window.margin) == (1, 1, 0)
+
+    @property
+    def depthwise(self) -> bool:
+        return self.groups == self.filters == self.window.channels > 1
 
 
 class Backend(ABC):
@@ -75,6 +100,10 @@ class Backend(ABC):
     @abstractmethod
     def download(self, x: Tensor) -> NDArray[Any]:
         """A fresh host copy. Waits for the device."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Returns when the device has done all that it was given."""
 
     @abstractmethod
     def free_memory(self) -> int: ...
@@ -122,11 +151,11 @@ class Backend(ABC):
         self.fill(0, out)
         return out
 
-    def workspace(self, purpose: str, *shape: int) -> Tensor:
+    def workspace(self, purpose: str, *shape: int, dtype: DTypeLike = np.float32) -> Tensor:
         """Scratch memory, valid until the next call for the same purpose. It grows on the first pass only."""
         size = math.prod(shape)
         if purpose not in self._workspaces or self._workspaces[purpose].size < size:
-            self._workspaces[purpose] = self.empty((size,))
+            self._workspaces[purpose] = self.empty((size,), dtype)
         return self._workspaces[purpose][:size].reshape(shape)
 
     def fill(self, value: float, out: Tensor) -> None:
@@ -134,6 +163,9 @@ class Backend(ABC):
 
     def copy(self, x: Tensor, out: Tensor) -> None:
         self.launch("copy_values", out.size, x, out)
+
+    def add(self, x: Tensor, add_to: Tensor) -> None:
+        self.launch("add_values", x.size, x, add_to)
 
     def clip(self, x: Tensor, limit: float) -> None:
         self.launch("clip_values", x.size, limit, x)
@@ -171,9 +203,13 @@ class Backend(ABC):
                 self.workspace("columns", count * window.positions, window.cells),
             )
 
-    def pack_filters(self, w: Tensor, reuse: Tensor | None = None) -> Tensor:
+    def pack_filters(self, w: Tensor, conv: Convolution, reuse: Tensor | None = None) -> Tensor:
         """The weights as `convolve` wants them. `reuse` is an earlier result, whose memory may serve again."""
-        return w
+        if not conv.depthwise:
+            return w
+        packed = self.empty((w.size,)) if reuse is None else reuse
+        self.transpose(w, conv.filters, w.size // conv.filters, packed)
+        return packed
 
     def convolve(
         self,
@@ -186,6 +222,9 @@ class Backend(ABC):
     ) -> None:
         """`pool` adds 2x2 max-pooling, on a device that `fuses_pooling`."""
         assert not pool
+        if conv.depthwise:
+            lines, ending = x.shape[0] * conv.window.out_height, finish or UNFINISHED
+            return self.launch_rows("depthwise", lines, out.size // lines, x, packed, conv.window, *ending, out)
         if conv.pointwise:
             self.multiply(x, packed, out)
         else:
@@ -196,6 +235,10 @@ class Backend(ABC):
             self.activate(out, finish, out)
 
     def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
+        if conv.depthwise:
+            packed = self.pack_filters(w, conv, self.workspace("depthwise filters", w.size))
+            rows = out.size // conv.filters
+            return self.launch_rows("depthwise_input_gradient", rows, conv.filters, dy, packed, conv.window, out)
         if conv.pointwise:
             return self.multiply_input_gradient(dy, w, out)
         for images, columns in self._turns(dy.shape[0], conv.window):
@@ -203,6 +246,14 @@ class Backend(ABC):
             self.col2im(columns, conv.window, conv.groups, out[images])
 
     def convolve_weight_gradient(self, x: Tensor, dy: Tensor, conv: Convolution, add_to: Tensor) -> None:
+        if conv.depthwise:
+            taps, lines = conv.window.size**2, x.shape[0] * conv.window.out_height
+            parts = min(128, -(-lines // 4))
+            sums = self.workspace("sums", parts, taps, conv.filters)
+            self.launch_rows(
+                "depthwise_weight_sums", parts * taps, conv.filters, x, dy, conv.window, lines, parts, sums
+            )
+            return self.launch("finish_depthwise_sums", add_to.size, sums, parts, taps, conv.filters, add_to)
         if conv.pointwise:
             return self.multiply_weight_gradient(x, dy, add_to)
         for images, columns in self._turns(x.shape[0], conv.window):
@@ -215,8 +266,7 @@ class Backend(ABC):
         return self.workspace("sums", min(256, max(1, rows // 128)), 2, width)
 
     def activate(self, z: Tensor, finish: Finish, out: Tensor) -> None:
-        assert finish.shift is not None
-        width = finish.shift.size
+        width = z.shape[-1] if finish.shift is None else finish.shift.size
         self.launch_rows("activate", z.size // width, width, z, width, *finish, out)
 
     def batch_moments(self, z: Tensor, out: Moments, rolling: Moments, rolling_weight: float) -> None:
@@ -224,42 +274,32 @@ class Backend(ABC):
         rows = z.size // width
         sums = self._sums(rows, width)
         self.launch_sums("sum_moments", z, rows=rows, width=width, sums=sums)
-        self.launch("finish_moments", width, z, rows, width, sums, sums.shape[0], rolling_weight, *out, *rolling)
+        self.launch(
+            "finish_moments", width, z, rows, width, sums, sums.shape[0], rolling_weight, *out[:2], *rolling[:2]
+        )
 
-    def fold_batchnorm(self, scales: Tensor, biases: Tensor, moments: Moments, old_divisor: bool, out: Finish) -> None:
-        self.launch("fold_batchnorm", scales.size, scales, biases, *moments, old_divisor, out.gain, out.shift)
+    def fold_batchnorm(self, scales: Tensor, biases: Tensor, moments: Moments, out: Finish) -> None:
+        mean, variance, _, old_divisor = moments
+        self.launch("fold_batchnorm", scales.size, scales, biases, mean, variance, old_divisor, out.gain, out.shift)
 
     def activate_backward(
         self,
         z: Tensor,
         dy: Tensor,
         finish: Finish,
-        moments: Moments | None,
-        dbiases: Tensor,
-        dscales: Tensor | None,
+        moments: Moments | None = None,
+        dbiases: Tensor | None = None,
+        dscales: Tensor | None = None,
     ) -> None:
-        """Turns dy into dz in place, and adds to dbiases and dscales. `moments` are the batch's, with batch norm."""
-        width = dbiases.size
-        rows = z.size // width
-        mean, variance = moments or (None, None)
-        sums, terms = self._sums(rows, width), self.workspace("terms", 2, width)
-        self.launch_sums("sum_gradients", z, dy, *finish, mean, rows=rows, width=width, sums=sums)
-        self.launch(
-            "finish_gradient_sums",
-            *(
-                width,
-                rows,
-                width,
-                sums,
-                sums.shape[0],
-                finish.gain,
-                variance,
-                dbiases,
-                dscales,
-                terms[0],
-                terms[1],
-            ),
-        )
+        """Turns dy into dz in place, and adds to dbiases and dscales. Batch norm passes its `moments`."""
+        width = z.shape[-1] if finish.shift is None else finish.shift.size
+        rows, terms = z.size // width, self.workspace("terms", 2, width)
+        mean, variance, fixed, old_divisor = moments or (None, None, False, False)
+        if dbiases is not None:
+            sums = self._sums(rows, width)
+            self.launch_sums("sum_gradients", z, dy, *finish, mean, rows=rows, width=width, sums=sums)
+            given = (rows, width, sums, sums.shape[0], finish.gain, variance, old_divisor, fixed)
+            self.launch("finish_gradient_sums", width, *given, dbiases, dscales, terms[0], terms[1])
         self.launch_rows("activate_backward", rows, width, z, width, *finish, mean, terms[0], terms[1], dy)
 
     # Layers without weights. `clock` keys the random numbers (kernels/common/random.h).
@@ -282,6 +322,31 @@ class Backend(ABC):
     def crop(self, x: Tensor, cropping: Cropping, clock: Tensor | None, layer: int, out: Tensor) -> None:
         self.launch("crop", out.size // cropping.channels, x, cropping, clock, layer, out)
 
+    def copy_channels(self, x: Tensor, x_offset: int, count: int, out: Tensor, out_offset: int) -> None:
+        rows = x.size // x.shape[-1]
+        self.launch_rows("copy_channels", rows, count, count, x, x.shape[-1], x_offset, out.shape[-1], out_offset, out)
+
+    def shortcut(
+        self, x: Tensor | None, own: Side, alpha: float, other: Tensor | None, theirs: Side, beta: float, out: Tensor
+    ) -> None:
+        self.launch_rows("shortcut", out.size // own.channels, own.channels, x, own, alpha, other, theirs, beta, out)
+
+    def upsample(self, x: Tensor, window: Window, scale: float, out: Tensor, backward: bool = False) -> None:
+        kernel = "upsample_backward" if backward else "upsample"
+        self.launch_rows(kernel, out.size // window.channels, window.channels, x, window, scale, out)
+
+    def reorg(self, x: Tensor, stride: int, out: Tensor, backward: bool = False) -> None:
+        self.launch("reorg", x.size, x, *(out if backward else x).shape[1:], stride, backward, out)
+
+    def scale_channels(self, x: Tensor, scales: Tensor, per_pixel: bool, out: Tensor) -> None:
+        _, height, width, channels = x.shape
+        rows = x.size // channels
+        self.launch_rows("scale_channels", rows, channels, x, scales, height * width, channels, per_pixel, out)
+
+    def scale_channels_backward(self, x: Tensor, dy: Tensor, per_pixel: bool, out: Tensor) -> None:
+        _, height, width, channels = x.shape
+        self.launch("scale_channels_backward", out.size, x, dy, height * width, channels, per_pixel, out)
+
     # Heads. Each loss writes its gradient to `out` and adds its value to `loss`.
 
     def softmax(self, x: Tensor, size: int, temperature: float, out: Tensor) -> None:
@@ -297,24 +362,72 @@ class Backend(ABC):
         self.launch("detection_softmax", y.shape[0] * grid.side**2, grid, y)
 
     def detection_loss(
-        self, y: Tensor, truth: Tensor, grid: Grid, clock: Tensor, layer: int, out: Tensor, loss: Tensor
+        self, y: Tensor, truth: Tensor, grid: Grid, clock: Tensor, layer: int, out: Tensor, loss: Tensor, match: Tensor
     ) -> None:
-        self.launch("detection_loss", y.shape[0] * grid.side**2, y, truth, grid, clock, layer, out, loss)
+        self.launch("detection_loss", y.shape[0] * grid.side**2, y, truth, grid, clock, layer, out, loss, match)
 
     def detection_decode(self, y: Tensor, grid: Grid, boxes: Tensor, scores: Tensor) -> None:
         self.launch("detection_decode", boxes.size // 4, y, grid, boxes, scores)
 
-    def suppress(self, boxes: Tensor, scores: Tensor, threshold: float, max_iou: float) -> None:
+    def anchored_forward(self, x: Tensor, head: Anchored, out: Tensor) -> None:
+        self.launch("anchored_forward", x.size // (5 + head.classes), x, head, out)
+
+    def anchored_loss(
+        self,
+        x: Tensor,
+        y: Tensor,
+        truth: Tensor,
+        anchors: Anchors,
+        clock: Tensor,
+        out: Tensor,
+        loss: Tensor,
+        match: Tensor,
+    ) -> None:
+        self.launch("anchored_loss", y.size // y.shape[-1], x, y, truth, *anchors, clock, out, loss, match)
+
+    def anchored_decode(self, y: Tensor, anchors: Anchors, first: int, boxes: Tensor, scores: Tensor) -> None:
+        self.launch(
+            "anchored_decode", y.size // (5 + anchors.head.classes), y, *anchors, first, boxes.shape[1], boxes, scores
+        )
+
+    def suppress(
+        self,
+        boxes: Tensor,
+        scores: Tensor,
+        threshold: float,
+        max_iou: float,
+        power: float = 0,
+        beaten_by: Tensor | None = None,
+    ) -> None:
         """Zeroes the scores [N, classes, count] that are too low, or lose to an overlapping box."""
         batch, classes, count = scores.shape
-        self.launch("suppress", batch * classes, boxes, count, classes, threshold, max_iou, scores)
+        standing = self.workspace("standing", *scores.shape, dtype=np.int32)
+        limits = (threshold, max_iou, power)
+        self.launch("suppress", batch * classes, boxes, count, classes, *limits, scores, standing, beaten_by)
 
     # Images and the update.
 
-    def sample_image(self, pixels: NDArray[np.uint8], view: View, out: Tensor) -> None:
-        """Host bytes [height, width, C] -> one network input [H, W, C]."""
+    def compose(self, pieces: Sequence[Piece], out: Tensor) -> None:
+        """One network input [H, W, C]. What the pieces leave uncovered is grey."""
         height, width, _ = out.shape
-        self.launch("sample_image", height * width, self.borrow(pixels), *pixels.shape, view, width, out)
+        if sum(patch.width * patch.height for _, _, patch in pieces) < height * width:
+            self.fill(0.5, out)
+        for pixels, view, patch in pieces:
+            count = patch.width * patch.height
+            self.launch("sample_image", count, self.borrow(pixels), *pixels.shape, view, patch, width, out)
+
+    def adam_update(
+        self,
+        w: Tensor,
+        state: Sequence[Tensor],
+        step: Tensor,
+        rate_scale: float,
+        adam: tuple[float, float, float],
+        decay: float,
+        batch: int,
+    ) -> None:
+        """`state` is the gradient and its two running means, `adam` is beta 1, beta 2 and epsilon."""
+        self.launch("adam_update", w.size, step, rate_scale, *adam, decay, batch, w, *state)
 
     def sgd_update(
         self,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 Activation = IntEnum(
     "Activation",
-    "linear relu leaky relie ramp logistic loggy tanh elu selu hardtan",
+    "linear relu leaky relie ramp logistic loggy tanh elu selu hardtan swish mish",
     start=0,
 )
 
@@ -66,6 +66,50 @@ class Grid(NamedTuple):
     object_scale: float
     noobject_scale: float
     class_scale: float
+
+
+class Anchored(NamedTuple):
+    """The options of [region] and [yolo]."""
+
+    height: int
+    width: int
+    num: int
+    total: int
+    classes: int
+    most_truths: int
+    region: int
+    softmax: int
+    new_coords: int
+    match_anchors: int
+    rescore: int
+    box_loss: int
+    scale_xy: float
+    ignore_iou: float
+    also_iou: float
+    truth_iou: float
+    coord_scale: float
+    object_scale: float
+    noobject_scale: float
+    class_scale: float
+    max_delta: float
+
+
+class Side(NamedTuple):
+    """One of the two tensors that a [shortcut] pairs up. It takes part with every step-th pixel."""
+
+    height: int
+    width: int
+    channels: int
+    step: int
+
+
+class Patch(NamedTuple):
+    """A rectangle of the network's input."""
+
+    left: int
+    top: int
+    width: int
+    height: int
 
 
 class View(NamedTuple):

@@ -24,13 +24,12 @@ def check(
     from darkpy.data.preview import preview
     from darkpy.data.sources import open_source
     from darkpy.drawing import save_picture
-    from darkpy.layers import Detection
     from darkpy.training.checks import cautions, class_mismatch
 
     architecture = Architecture(cfg) if cfg else None
     if draw and not architecture:
         raise DarkpyError("--draw needs a CFG, whose augmentation it shows")
-    source = open_source(data, classifier=architecture is not None and not isinstance(architecture.head, Detection))
+    source = open_source(data, classifier=architecture is not None and not architecture.detectors)
     splits = [split] if split else source.named_splits()
     datasets = [source.read(name, architecture.classes if architecture else None) for name in splits]
     _show_counts(splits, datasets)

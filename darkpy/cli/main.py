@@ -8,11 +8,30 @@ from typing import Annotated
 import typer
 
 from darkpy import __version__
-from darkpy.cli import check, doctor, partial, quickstart, summary, test, train, valid
+from darkpy.cli import (
+    anchors,
+    check,
+    darknet,
+    doctor,
+    export,
+    inspect,
+    partial,
+    quickstart,
+    summary,
+    test,
+    train,
+    valid,
+)
 from darkpy.cli.terminal import Notices, say
 from darkpy.errors import DarkpyError, log
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    epilog=darknet.HELP,
+)
 for command in (
     quickstart.quickstart,
     test.test,
@@ -20,7 +39,10 @@ for command in (
     valid.valid,
     check.check,
     summary.summary,
+    inspect.inspect,
     partial.partial,
+    anchors.anchors,
+    export.export,
     doctor.doctor,
 ):
     app.command()(command)
@@ -40,10 +62,16 @@ def main() -> None:
     log.handlers = [Notices()]
     log.setLevel(logging.INFO)
     try:
+        if darknet.is_meant(sys.argv[1:]):
+            sys.exit(darknet.run(sys.argv[1:]))
         app(prog_name="darkpy")
     except DarkpyError as error:
         say(f"error: {error}")
         sys.exit(2)
+    except typer.Exit as stop:  # Darknet's commands run outside Typer
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except MemoryError as error:
         say(f"error: out of memory. {error}\nIn training, more --subdivisions need less.")
         sys.exit(2)

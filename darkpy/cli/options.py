@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from darkpy.errors import DarkpyError
+
 Cfg = Annotated[Path, typer.Argument(metavar="CFG", help="A Darknet .cfg file. cfg/NAME also finds those of darkpy.")]
 Weights = Annotated[Path, typer.Argument(metavar="WEIGHTS", help="A Darknet .weights file.")]
 DATA_HELP = "A .data file, a VOC folder, a COCO JSON file, or a folder of images and labels."
@@ -15,3 +17,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, typer.Option(help="fp32, tf32, or auto for tf32 on a GPU that has it.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. The default is one for each core.")]
+Thresh = Annotated[float | None, typer.Option(help="Keep scores above this: 0.2 for YOLOv1, else 0.25.")]
+Nms = Annotated[float | None, typer.Option(help="Suppress overlaps above this IoU: 0.4 for YOLOv1, else 0.45.")]
+Resize = Annotated[str | None, typer.Option(help="stretch or letterbox. The default is stretch, unless letter_box=1.")]
+
+
+def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
+    if output and any(path and path.resolve() == output.resolve() for path in inputs):
+        raise DarkpyError(f"{output}: is one of this command's inputs. Choose another name for the output.")

@@ -22,7 +22,7 @@ def quickstart(
     from darkpy.drawing import contact_sheet, draw_detections, save_picture
     from darkpy.evaluation.score import PROTOCOLS, find_objects, score_objects
     from darkpy.formats.files import packaged
-    from darkpy.network import load
+    from darkpy.model import load
     from darkpy.training.loop import train
 
     cfg, classes = packaged("cfg") / "quickstart.cfg", 3

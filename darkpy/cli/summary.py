@@ -13,14 +13,13 @@ def summary(
 ) -> None:
     """List a network's layers with their shapes, parameters and FLOPs."""
     from darkpy.architecture import Architecture
-    from darkpy.layers.weighted import Weighted
     from darkpy.storage import WeightsFile
 
     architecture = Architecture(cfg)
     layers = architecture.layers
     rows: list[tuple[object, ...]] = [("", "layer", "", "input", "output", "parameters", "MFLOP")]
     for layer in layers:
-        ending = ["bn" * layer.batch_normalize, layer.activation.name] if isinstance(layer, Weighted) else []
+        ending = ["bn" * ("scales" in layer.params), "" if layer.activation is None else layer.activation.name]
         details = " ".join(filter(None, [layer.details, *ending]))
         counts = (f"{layer.params.size:,}", f"{layer.flops / 1e6:,.1f}") if layer.params else ("", "")
         rows.append((layer.index, layer.section.kind, details, layer.input_shape, layer.output_shape, *counts))

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from darkpy.debug.table import Table
+
 QUIET_SECONDS = 10  # between lines of progress, where there is no terminal to redraw
 
 
 def printable(text: str) -> str:
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:
@@ -29,17 +31,7 @@ class Notices(logging.Handler):
 
 def show_table(rows: Sequence[Sequence[object]], align: str) -> None:
     """`align` has a < or a > for each column."""
-    from rich.cells import cell_len
-
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        show(
-            "  ".join(
-                c + gap if side == "<" else gap + c for c, gap, side in zip(row, gaps, align, strict=True)
-            ).rstrip()
-        )
+    show(repr(Table([[printable(str(cell)) for cell in row] for row in rows], align)))
 
 
 @contextmanager

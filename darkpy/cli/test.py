@@ -10,14 +10,15 @@ import typer
 
 from darkpy.cli import options
 from darkpy.cli.terminal import say, show
-from darkpy.errors import DarkpyError
-from darkpy.results import Detection, Detections, Prediction
+from darkpy.cli.video import play
+from darkpy.errors import DarkpyError, require
+from darkpy.results import Detection, Detections, Prediction, as_record
 
 if TYPE_CHECKING:
     from darkpy.formats.images import Pixels
 
 
-SUFFIX = "_detections.jpg"
+MARK = "_detections"
 
 
 def test(
@@ -25,31 +26,34 @@ def test(
     weights: options.Weights,
     images: Annotated[
         list[Path] | None,
-        typer.Argument(help="Images and folders. Without any, paths are read from standard input."),
+        typer.Argument(help="Images, folders, videos or /dev/video0. Without any, paths are read from standard input."),
     ] = None,
     names: options.Names = None,
-    thresh: Annotated[float | None, typer.Option(help="Keep scores above this. YOLOv1's default is 0.2.")] = None,
-    nms: Annotated[
-        float | None, typer.Option(help="Suppress overlaps above this IoU. YOLOv1's default is 0.4.")
-    ] = None,
+    thresh: options.Thresh = None,
+    nms: options.Nms = None,
     out: Annotated[Path | None, typer.Option(help="The folder for pictures: predictions, or none with --json.")] = None,
+    resize: options.Resize = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
     threads: options.Threads = None,
 ) -> None:
-    """Detect objects in images and draw them, or classify images."""
+    """Detect objects in images or video and draw them, or classify images."""
     from darkpy.data.prefetch import prefetched
     from darkpy.drawing import draw_detections, save_picture
     from darkpy.formats.files import make_folder
     from darkpy.formats.images import read_image
-    from darkpy.network import load
+    from darkpy.formats.video import is_video
+    from darkpy.model import load
 
-    paths = _expanded(images or _typed_paths())
-    network = load(cfg, weights, names, device, precision, threads=threads)
+    given = _expanded(images or _typed_paths())
+    paths, videos = ([path for path in given if is_video(path) == kind] for kind in (False, True))
+    if videos:
+        require("av", "Video")
+    network = load(cfg, weights, names, device, precision, threads=threads, resize=resize)
     say(f"Running on {network.device}.")
     folder = out or (None if as_json else Path("predictions"))
-    pictures = _picture_paths(paths, make_folder(folder)) if folder and network.is_detector else {}
+    pictures = _picture_paths(given, make_folder(folder)) if folder and network.is_detector else {}
     size, channels, unread = network.ops.inference_batch, network.architecture.input_shape.channels, []
 
     def read(path: Path) -> "tuple[Path, Pixels | DarkpyError]":
@@ -80,6 +84,8 @@ def test(
     done = sum(1 for _ in prefetched(draw, results(), ahead=size))
     if pictures and done:
         say(f"Drew {pictures[paths[0]]}." if len(paths) == 1 else f"Drew {done} pictures in {folder}.")
+    for video in videos:
+        play(network, video, pictures.get(video), thresh, nms, as_json)
     if unread and len(paths) > 1:
         raise DarkpyError(f"{len(unread)} of {len(paths)} images could not be read")
     if unread:
@@ -104,20 +110,23 @@ def _expanded(given: list[Path]) -> list[Path]:
         if not inside:
             raise DarkpyError(f"{path}: has no images")
         # A folder may hold the pictures of an earlier run.
-        paths += [image for image in inside if not image.name.endswith(SUFFIX)] or inside
+        paths += [image for image in inside if not image.stem.endswith(MARK)] or inside
     return list(dict.fromkeys(paths))
 
 
 def _picture_paths(images: list[Path], folder: Path) -> dict[Path, Path]:
     """Distinct from each other and from every input."""
+    from darkpy.formats.video import is_video
+
     home, pictures = folder.resolve(), {}
     taken = {image.resolve() for image in images}
     numbers: dict[str, int] = {}
     for image in images:
-        name = image.stem + SUFFIX
+        ending = MARK + (".mp4" if is_video(image) else ".jpg")
+        name = image.stem + ending
         while home / name in taken:
             numbers[image.stem] = numbers.get(image.stem, 1) + 1
-            name = f"{image.stem}-{numbers[image.stem]}{SUFFIX}"
+            name = f"{image.stem}-{numbers[image.stem]}{ending}"
         taken.add(home / name)
         pictures[image] = folder / name
     return pictures
@@ -127,13 +136,7 @@ def _print(path: Path, width: int, height: int, items: Sequence[Prediction], as_
     if isinstance(items, Detections) and not items:
         say(f"{path}: nothing scores above the threshold. The best score is {items.best_score:.3f}.")
     if as_json:
-        records = [
-            {"class": item.class_id, "name": item.name, "score": round(item.score, 6)}
-            | ({"box": [round(value, 2) for value in item.box]} if isinstance(item, Detection) else {})
-            for item in items
-        ]
-        key = "detections" if isinstance(items, Detections) else "classes"
-        return print(json.dumps({"image": str(path), "width": width, "height": height, key: records}), flush=True)
+        return print(json.dumps({"image": str(path), "width": width, "height": height} | as_record(items)), flush=True)
     lines = [f"{path} ({width}x{height})"]
     for item in items:
         box = "  [{:.0f}, {:.0f}, {:.0f}, {:.0f}]".format(*item.box) if isinstance(item, Detection) else ""

@@ -40,6 +40,7 @@ def train(
         int | None, typer.Option(min=1, help="Steps between validations, instead of a twentieth of the run.")
     ] = None,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
+    resize: options.Resize = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     threads: options.Threads = None,

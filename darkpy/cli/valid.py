@@ -25,12 +25,15 @@ def valid(
             help="voc07, voc12 or coco. The default is voc07 for VOC 2007, coco for a COCO file, and else voc12."
         ),
     ] = None,
+    thresh: Annotated[float, typer.Option(help="Score the boxes above this.")] = 0.001,
+    nms: Annotated[float | None, typer.Option(help="The IoU of suppression: 0.5 for YOLOv1, else 0.45.")] = None,
     results: Annotated[
         Path | None,
         typer.Option(help="The folder for the official result files: the .data file's, or results."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw precision against recall in this .png, .svg or .pdf.")] = None,
     errors: Annotated[bool, typer.Option("--errors", help="Add the paper's breakdown of errors.")] = False,
+    resize: options.Resize = None,
     as_json: options.Json = False,
     device: options.Device = "auto",
     precision: options.Precision = "fp32",
@@ -42,9 +45,9 @@ def valid(
     from darkpy.evaluation.breakdown import error_breakdown
     from darkpy.formats.files import make_folder
     from darkpy.formats.names import fit_names, names_beside
-    from darkpy.network import load
+    from darkpy.model import load
 
-    network = load(cfg, weights, names, device, precision, threads=threads)
+    network = load(cfg, weights, names, device, precision, threads=threads, resize=resize)
     source = open_source(data, classifier=not network.is_detector)
     dataset = source.read(split or source.scoring_split(), network.architecture.classes).require_sound()
     if names is None and isinstance(source, DataFile) and source.listed_names:
@@ -69,7 +72,9 @@ def valid(
         make_folder(plot.parent)
     folder = make_folder(results or source.results or "results")
     with progress_bar() as update:
-        findings = score.find_objects(network, dataset, lambda done: update(done, len(dataset.samples), "images"))
+        findings = score.find_objects(
+            network, dataset, lambda done: update(done, len(dataset.samples), "images"), thresh, nms
+        )
     (outputs.write_coco_results if metric == "coco" else outputs.write_voc_results)(findings, folder)
     say(f"The result files are in {folder}.")
     if dataset.labels_withheld:

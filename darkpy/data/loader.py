@@ -3,28 +3,28 @@
 import itertools
 import threading
 from collections.abc import Generator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Floats
-from darkpy.backends.structs import View
+from darkpy.backends.base import Floats, Piece
+from darkpy.backends.structs import Patch
 from darkpy.data import augment
 from darkpy.data.dataset import Dataset
 from darkpy.data.prefetch import prefetched
+from darkpy.data.scales import size_at
 from darkpy.formats.images import Pixels
-from darkpy.layers import Detection
+from darkpy.layers.base import Shape
 
 CACHE_BYTES = 2 << 30
 ORDER, AUGMENTATION = 1 << 20, 2 << 20  # streams of random numbers; a layer's initial weights use its index
 
 
 class Example(NamedTuple):
-    pixels: Pixels
-    view: View
+    pieces: list[Piece]
     truth: Floats
 
 
@@ -38,6 +38,8 @@ class Loader:
 
     def __init__(self, dataset: Dataset, architecture: Architecture, seed: int, cache_bytes: int = CACHE_BYTES) -> None:
         self._samples, self._architecture, self._seed = dataset.samples, architecture, seed
+        self._head = architecture.detectors[-1] if architecture.detectors else None
+        self._size = lru_cache(4)(partial(size_at, architecture, seed))
         # Filled once and never evicted: under shuffling, no other policy would hit more often.
         self._cache: dict[int, Pixels] = {}
         self._room, self._lock = cache_bytes, threading.Lock()
@@ -52,23 +54,31 @@ class Loader:
                 self._room -= pixels.nbytes
         return pixels
 
-    def example(self, number: int) -> Example:
+    def example(self, number: int, shape: Shape | None = None) -> Example:
         epoch, place = divmod(number, len(self._samples))
         index = int(_shuffled(len(self._samples), self._seed, epoch)[place])
-        sample, rng = self._samples[index], np.random.default_rng([self._seed, AUGMENTATION, number])
-        head, shape = self._architecture.head, self._architecture.input_shape
-        options = self._architecture.recipe.augmentation
-        if isinstance(head, Detection):
-            view, corners = augment.jittered(sample, rng, options, head.jitter, shape)
-            order = rng.permutation(np.flatnonzero(~sample.difficult))  # so that no box always loses its cell
-            truth = head.encode(corners[order], sample.classes[order])
-        else:
+        rng, architecture = np.random.default_rng([self._seed, AUGMENTATION, number]), self._architecture
+        options, shape = architecture.recipe.augmentation, shape or self._size(number // architecture.recipe.batch)
+        if self._head is None:
             view, truth = (
-                augment.cropped(sample, rng, options, shape),
-                np.zeros(self._architecture.classes, np.float32),
+                augment.cropped(self._samples[index], rng, options, shape),
+                np.zeros(architecture.classes, np.float32),
             )
-            truth[sample.classes] = 1
-        return Example(self._pixels(index), view, truth)
+            truth[self._samples[index].classes] = 1
+            return Example([Piece(self._pixels(index), view, Patch(0, 0, shape.width, shape.height))], truth)
+
+        tiled = options.mosaic and rng.random() < 0.5  # as often as Darknet
+        chosen = [index, *rng.integers(len(self._samples), size=3).tolist()] if tiled else [index]
+        parts = [
+            augment.jittered(self._samples[i], rng, options, self._head, shape, architecture.letterbox) for i in chosen
+        ]
+        if tiled:
+            parts = augment.mosaic(parts, rng, shape)
+        pieces = [
+            Piece(self._pixels(i), p.view, p.patch) for i, p in zip(chosen, parts, strict=True) if min(p.patch[2:])
+        ]
+        corners, classes = np.concatenate([p.corners for p in parts]), np.concatenate([p.classes for p in parts])
+        return Example(pieces, self._head.encode(corners, classes))
 
     def stream(self, first: int, ahead: int) -> Generator[Example, None, None]:
         return prefetched(self.example, itertools.count(first), ahead)

@@ -10,9 +10,11 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def prefetched(function: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Generator[Result, None, None]:
-    """Like map, with up to `ahead` results made before they are asked for."""
-    pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "darkpy-loader")
+def prefetched(
+    function: Callable[[Item], Result], items: Iterable[Item], ahead: int, in_order: bool = False
+) -> Generator[Result, None, None]:
+    """Like map, with up to `ahead` results made before they are asked for. `in_order` makes one at a time."""
+    pool = ThreadPoolExecutor(1 if in_order else min(16, len(os.sched_getaffinity(0))), "darkpy-loader")
     pending: deque[Future[Result]] = deque()
     try:
         for item in items:

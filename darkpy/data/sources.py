@@ -67,8 +67,10 @@ class Source(ABC):
                     found |= read_voc_names(path)
         return sorted(found) or None
 
-    def read(self, split: str, classes: int | None = None) -> Dataset:
-        dataset = Dataset(f"{self.path}, split {split}", self.names, is_test="test" in split)
+    def read(self, split: str, classes: int | None = None, labels: bool = True) -> Dataset:
+        dataset = Dataset(
+            f"{self.path}, split {split}", self.names, is_test="test" in split, labels_withheld=not labels
+        )
         if self.listed_names and classes:
             dataset.names = self.listed_names[:classes]
         images = []
@@ -104,8 +106,6 @@ class DataFile(Source):
         self.section = section = read_data_file(path)
         self.classes = section.int("classes", 0)
         self._lists = [key for key in (*TRAINING, *VALIDATION, *TESTING) if section.text(key)]
-        if not self._lists:
-            raise DarkpyError(f"{path}: names no list of images. It needs train= or valid=.")
         self._labels = self._names_in("labels")
         self.listed_names = self._names_in("names") or self._labels
         self.backup = written_path(backup) if (backup := section.text("backup")) else None
@@ -114,7 +114,9 @@ class DataFile(Source):
         section.report_unread()
 
     def _file(self, key: str) -> Path:
-        return locate(self.section.text(key) or "", [Path(), self.path.parent], self.section.where(key))
+        return locate(
+            self.section.text(key) or "", [Path(), self.path.parent, self.path.parent / ".."], self.section.where(key)
+        )
 
     def _names_in(self, key: str) -> list[str] | None:
         if not self.section.text(key):
@@ -125,6 +127,8 @@ class DataFile(Source):
         return names[: self.classes or None]
 
     def splits(self) -> list[str]:
+        if not self._lists:
+            raise DarkpyError(f"{self.path}: names no list of images. It needs train= or valid=.")
         return self._lists
 
     def images(self, split: str, dataset: Dataset) -> list[Path]:
@@ -191,10 +195,10 @@ class Folder(Source):
         implied = ["train"] if self._splits and not self._splits.keys() & set(TRAINING) else []
         return [WHOLE, *implied, *self._splits]
 
-    def read(self, split: str, classes: int | None = None) -> Dataset:
+    def read(self, split: str, classes: int | None = None, labels: bool = True) -> Dataset:
         for part in split.split("+"):
             self._find_split(part)
-        return super().read(split, classes)
+        return super().read(split, classes, labels)
 
     def images(self, split: str, dataset: Dataset) -> list[Path]:
         if split not in self._splits:

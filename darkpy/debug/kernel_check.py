@@ -1,4 +1,4 @@
-"""Holds every CUDA kernel to the CPU: three small networks train and infer, and each launch is repeated there."""
+"""Holds every CUDA kernel to the CPU: four small networks train and infer, and each launch is repeated there."""
 
 import tempfile
 from collections.abc import Callable
@@ -25,6 +25,9 @@ NETWORKS = (
     [dropout] [connected] output=117 activation=linear [detection] classes=3 coords=4 side=3 num=2 softmax=1""",
     "[convolutional] filters=3 size=2 stride=3 [avgpool] [softmax]",
     "[connected] output=3 [cost]",
+    """adam=1 [conv] filters=8 size=4 stride=4 [conv] filters=8 groups=8 size=3 pad=1 activation=mish
+    [shortcut] from=0 activation=swish [avgpool] [scale_channels] from=2 [max] size=3 stride=3 [upsample]
+    [reorg] stride=2 [route] layers=-1,5 [conv] filters=16 [yolo] classes=3 num=2 anchors=9,9,20,20 iou_loss=ciou""",
 )
 PRIMITIVES = ("launch", "launch_rows", "launch_sums", "gemm", "transpose", "im2col")
 
@@ -78,6 +81,8 @@ class _Checker:
 
 
 def _relative_error(got: Any, want: Any, before: Any) -> float:
-    if got.tobytes() == want.tobytes() == before.tobytes():  # an input, or scratch that neither device touched
-        return 0
-    return float(np.linalg.norm(got.astype(float) - want) / (np.linalg.norm(want.astype(float)) + 1e-30))
+    """Over the values that either device changed. The others may be anything, NaN included."""
+    bits = f"u{before.itemsize}"
+    changed = (got.view(bits) != before.view(bits)) | (want.view(bits) != before.view(bits))
+    got, want = got[changed].astype(float), want[changed].astype(float)
+    return float(np.linalg.norm(got - want) / (np.linalg.norm(want) + 1e-30))

@@ -17,11 +17,11 @@ def write_coco_results(findings: Findings, folder: Path) -> None:
     )
 
 
-def write_voc_results(findings: Findings, folder: Path) -> None:
-    """A file per class, with lines `image score xmin ymin xmax ymax` and pixels counted from 1."""
+def write_voc_results(findings: Findings, folder: Path, first_pixel: int = 1) -> None:
+    """A file per class, with lines `image score xmin ymin xmax ymax`."""
     lines: list[list[str]] = [[] for _ in findings.names]
     for sample, found in zip(findings.dataset.samples, findings.detections, strict=True):
-        corners = (found.corners + 1).clip(1, (sample.width, sample.height) * 2).tolist()
+        corners = (found.corners + first_pixel).clip(first_pixel, (sample.width, sample.height) * 2).tolist()
         for class_id, score, box in zip(found.classes, found.scores.tolist(), corners, strict=True):
             lines[class_id].append("{} {:f} {:f} {:f} {:f} {:f}\n".format(sample.path.stem, score, *box))
     labels = [re.sub(r"[^\w -]", "_", name)[:60] for name in findings.names]  # a name must not become a path

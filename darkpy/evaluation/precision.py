@@ -43,7 +43,7 @@ def overlaps(a: Doubles, b: Doubles) -> Doubles:
     return result
 
 
-def _outcomes(truth: Boxes, found: Boxes, min_iou: float) -> NDArray[np.int64]:
+def outcomes_of(truth: Boxes, found: Boxes, min_iou: float) -> NDArray[np.int64]:
     """For each detection: 1 if it is the best on a truth, 0 if false, -1 if on a difficult truth and so not counted."""
     outcomes = np.zeros(len(found.classes), np.int64)
     if len(truth.classes):
@@ -58,7 +58,7 @@ def _outcomes(truth: Boxes, found: Boxes, min_iou: float) -> NDArray[np.int64]:
 
 def curves(truths: list[Boxes], detections: list[Boxes], min_iou: float = 0.5) -> dict[int, Curve]:
     """By class, for the classes that have truths. Equal scores keep their order."""
-    outcomes = np.concatenate([_outcomes(*pair, min_iou) for pair in zip(truths, detections, strict=True)])
+    outcomes = np.concatenate([outcomes_of(*pair, min_iou) for pair in zip(truths, detections, strict=True)])
     classes = np.concatenate([found.classes for found in detections])
     scores = np.concatenate([found.scores for found in detections])
     counts = np.bincount(np.concatenate([truth.classes[~truth.difficult] for truth in truths]))

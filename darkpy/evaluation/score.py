@@ -15,7 +15,7 @@ from darkpy.formats.coco import SPELLINGS
 from darkpy.formats.images import Pixels
 from darkpy.network import Network
 
-THRESHOLD, MAX_IOU = 0.001, 0.5  # those of `darknet yolo valid`
+THRESHOLD = 0.001  # that of `darknet yolo valid`
 PROTOCOLS = {
     "voc07": "VOC 2007: 11-point AP at IoU 0.5",
     "voc12": "VOC 2012: all-point AP at IoU 0.5",
@@ -90,11 +90,18 @@ def _truth(sample: Sample) -> Boxes:
     return Boxes(corners.round(3), sample.classes, np.empty(0), sample.difficult)
 
 
-def find_objects(network: Network, dataset: Dataset, progress: Progress | None = None) -> Findings:
+def find_objects(
+    network: Network,
+    dataset: Dataset,
+    progress: Progress | None = None,
+    thresh: float = THRESHOLD,
+    nms: float | None = None,
+) -> Findings:
     names, numbers = match_classes(network, dataset)
     findings = Findings(dataset, names, [_truth(sample) for sample in dataset.samples])
+    nms = network.architecture.detectors[-1].scoring_iou if nms is None else nms
     for batch in _batches(network, dataset, progress):
-        for detections in network.detect(batch, THRESHOLD, MAX_IOU):
+        for detections in network.detect(batch, thresh, nms):
             rows = np.array([(*d.box, d.score, numbers[d.class_id]) for d in detections], np.float64).reshape(-1, 6)
             rows = rows[rows[:, 5] >= 0]
             findings.detections.append(Boxes(rows[:, :4], rows[:, 5].astype(np.int64), rows[:, 4], np.empty(0, bool)))

@@ -37,6 +37,7 @@ class Section:
         self.kind, self.path, self.line = kind, path, line
         self._entries: dict[str, tuple[str, builtins.int]] = {}
         self._known: set[str] = set()
+        self.harmless_in_training: dict[str, builtins.float] = {}
 
     def add(self, key: str, value: str, line: builtins.int) -> None:
         if key in self._entries:
@@ -94,6 +95,11 @@ class Section:
             text = self.text(key)
             if text is not None and not ((match := REAL.match(text)) and float(match[0]) == value):
                 raise self.error(f"has {key}={text}, which darkpy does not implement.", key)
+
+    def refuse_in_training(self, **harmless: builtins.float) -> None:
+        """The same for keys that change training only, so that the cfg still serves for inference."""
+        self.ignore(*harmless)
+        self.harmless_in_training |= harmless
 
     def ignore(self, *keys: str) -> None:
         """Passes over keys that Darknet's own cfgs carry to no effect."""

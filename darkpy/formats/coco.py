@@ -19,6 +19,8 @@ SPELLINGS = {
     "tv": "tvmonitor",
 }
 
+CATEGORY_IDS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]  # of the 80 classes
+
 
 @dataclass
 class CocoImage:

@@ -5,18 +5,7 @@ from dataclasses import dataclass
 from darkpy.formats.cfg import Section
 
 POLICIES = ("constant", "steps", "step", "exp", "poly", "sigmoid", "random", "sgdr")
-# Darknet acts on these in training only, so a cfg that has them still serves for inference.
-UNIMPLEMENTED = (
-    "adam",
-    "mosaic",
-    "mixup",
-    "cutmix",
-    "blur",
-    "gaussian_noise",
-    "clip",
-    "label_smooth_eps",
-    "center",
-)
+UNIMPLEMENTED = ("mixup", "cutmix", "blur", "gaussian_noise", "clip", "label_smooth_eps", "center")  # in training
 
 
 @dataclass(frozen=True)
@@ -39,6 +28,7 @@ class Schedule:
 @dataclass(frozen=True)
 class Augmentation:
     flip: bool
+    mosaic: bool
     hue: float
     saturation: float
     exposure: float
@@ -55,6 +45,7 @@ class Recipe:
     subdivisions: int
     momentum: float
     decay: float
+    adam: tuple[float, float, float] | None  # beta 1, beta 2 and epsilon; None for SGD
     schedule: Schedule
     augmentation: Augmentation
 
@@ -66,7 +57,8 @@ class Recipe:
 
 def read_recipe(net: Section, width: int) -> Recipe:
     """The defaults are those of parse_net_options."""
-    net.ignore(*UNIMPLEMENTED, "B1", "B2", "eps", "random", "seen", "notruth")
+    net.refuse_in_training(**dict.fromkeys(UNIMPLEMENTED, 0))
+    net.ignore("mosaic_bound", "random", "seen", "notruth")
     schedule = Schedule(
         learning_rate=net.float("learning_rate", 0.001),
         policy=net.choice("policy", "constant", POLICIES),
@@ -87,6 +79,7 @@ def read_recipe(net: Section, width: int) -> Recipe:
         raise net.error(f"has policy=steps, which needs steps= and a scale for each. It has {counts}.", "policy")
     augmentation = Augmentation(
         flip=net.flag("flip", True),
+        mosaic=net.flag("mosaic"),
         hue=net.float("hue", 0),
         saturation=net.float("saturation", 1, low=0.01),
         exposure=net.float("exposure", 1, low=0.01),
@@ -95,12 +88,13 @@ def read_recipe(net: Section, width: int) -> Recipe:
         aspect=net.float("aspect", 1, low=0.01),
         angle=net.float("angle", 0),
     )
-    batch, subdivisions = net.int("batch", 1), net.int("subdivisions", 1)
+    adam = net.float("B1", 0.9, high=0.9999), net.float("B2", 0.999, high=0.999999), net.float("eps", 1e-7, low=1e-30)
     return Recipe(
-        batch,
-        subdivisions,
-        net.float("momentum", 0.9, high=1),
-        net.float("decay", 0.0001),
-        schedule,
-        augmentation,
+        batch=net.int("batch", 1),
+        subdivisions=net.int("subdivisions", 1),
+        momentum=net.float("momentum", 0.9, high=1),
+        decay=net.float("decay", 0.0001),
+        adam=adam if net.flag("adam") else None,
+        schedule=schedule,
+        augmentation=augmentation,
     )

@@ -1,5 +1,6 @@
 """What all layers have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,9 +8,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from darkpy.backends.base import Backend, Tensor
-from darkpy.backends.structs import Window
+from darkpy.backends.structs import Activation, Window
+from darkpy.errors import DarkpyError
 from darkpy.formats.cfg import Section
 from darkpy.layers.params import Params
+
+
+class SizeMismatch(DarkpyError):
+    """Two shapes do not fit, and another input size might mend that."""
 
 
 class Shape(NamedTuple):
@@ -32,17 +38,28 @@ class Shape(NamedTuple):
         """Whether channels last differs from Darknet's order."""
         return self.pixels > 1 and self.channels > 1
 
+    @property
+    def darknet(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
     def __str__(self) -> str:
         return f"{self.width}x{self.height}x{self.channels}" if self.pixels > 1 else str(self.channels)
 
 
+def in_darknet_order(ops: Backend, x: Tensor, shape: Shape) -> Tensor:
+    """A fresh [N, C, H, W] copy."""
+    out = ops.empty((x.size // shape.size, *shape.darknet))
+    ops.transpose(x, shape.pixels, shape.channels, out)
+    return out
+
+
 @dataclass
 class Training:
-    """What the layers of a training pass share."""
+    """What the layers share in a pass that keeps its values, for a backward pass or a trace."""
 
     clock: Tensor  # int64 {seed, images seen before this pass}, the key to all random numbers
     truth: Tensor
-    loss: Tensor  # [N * rows, terms], added to
+    learning: bool = True  # False computes what inference does: rolling statistics, no dropout, no random crop
     clip: bool = False  # limit the gradient that enters each [connected] to +-1, as Darknet's GPU does
     rolling_weight: float = 0.1  # of a batch in the rolling statistics of batch norm
 
@@ -51,14 +68,28 @@ class Training:
 class Buffers:
     """One layer's memory in one plan. Images are [N, H, W, C]."""
 
-    x: Tensor
+    xs: list[Tensor]  # one for each of the layer's sources
     y: Tensor
     training: Training | None = None
     pool: bool = False  # y is to be max-pooled 2x2 on the way
-    dy: Tensor | None = None  # None for the head, which starts from the truth; a layer may overwrite it
-    dx: Tensor | None = None  # written, unless no earlier layer learns
+    dy: Tensor | None = None  # None for a head, which starts from the truth; a layer may overwrite it
+    dxs: list[Tensor | None] = field(default_factory=list)  # written; None where no earlier layer learns
     grads: dict[str, Tensor] = field(default_factory=dict)  # of the layer's arrays, added to
+    loss: Tensor | None = None  # a head's [N * rows, terms], added to
     kept: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def x(self) -> Tensor:
+        return self.xs[0]
+
+    @property
+    def dx(self) -> Tensor | None:
+        return self.dxs[0]
+
+    @property
+    def clock(self) -> Tensor | None:
+        """Only where the pass is random."""
+        return self.training.clock if self.training and self.training.learning else None
 
     def keep(self, ops: Backend, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Tensor:
         """Memory that lasts from the forward pass to the backward pass. The first pass allocates it."""
@@ -71,6 +102,7 @@ class Layer:
     """One section of a cfg: its options, shapes, arrays and two passes."""
 
     output_shape: Shape
+    activation: Activation | None = None
     flops = 0  # of one image's forward pass
     details = ""  # for the summary
     flat_input = False  # takes its input as a vector in Darknet's order
@@ -79,6 +111,7 @@ class Layer:
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         self.section, self.index, self.input_shape = section, index, input_shape
+        self.sources = [index - 1]  # the layers whose outputs it reads; -1 is the network's input
         self.params = Params()
         self.rate_scale = section.float("learning_rate", 1)
         self.stops_backward = section.flag("stopbackward")
@@ -87,11 +120,33 @@ class Layer:
     def __repr__(self) -> str:
         return f"<layer {self.index} [{self.section.kind}] {self.input_shape} -> {self.output_shape}>"
 
+    @property
+    def title(self) -> str:
+        return f"layer {self.index}, [{self.section.kind}] at {self.section.where()}"
+
+    def connect(self, earlier: Sequence["Layer"], network_input: Shape) -> None:
+        """For layers whose shape depends on more than the layer before."""
+
+    def earlier_layer(self, key: str, number: int, earlier: Sequence["Layer"]) -> "Layer":
+        """Negative numbers count back from this layer."""
+        if not -self.index <= number < self.index:
+            raise self.section.error(f"is layer {self.index}, so {key}={number} is not one before it", key)
+        return earlier[number]
+
     def forward(self, ops: Backend, b: Buffers) -> None:
         raise NotImplementedError
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         raise NotImplementedError
+
+    def before_activation(self, ops: Backend, b: Buffers) -> Tensor | None:
+        """For a trace, after a forward pass that kept its values."""
+        return b.kept.get("z")
+
+    def read_activation(self, default: str) -> Activation:
+        if self.section.text("activation") in ("plse", "stair", "lhtan", "gelu", "relu6", "hard_mish"):
+            self.section.refuse(activation=0)
+        return Activation[self.section.choice("activation", default, Activation.__members__)]
 
     def slide(self, size: int, stride: int, padding: int) -> Window:
         """A window over this layer's input. `padding` is the total of both sides."""
@@ -105,10 +160,14 @@ class Layer:
 
 
 class Head(Layer):
-    """A layer that can end a network in training. It then compares with the truth instead of reading dy."""
+    """A layer with a loss. Where no later layer reads it, it compares with the truth instead of reading dy."""
 
     flat_input = True
     classes: int
     truth_size: int  # per image
     loss_terms: tuple[str, ...]
-    loss_rows = 1  # per image
+
+    @property
+    def loss_rows(self) -> int:
+        """Per image."""
+        return 1

@@ -1,4 +1,5 @@
 from darkpy.backends.base import Backend, Convolution, Finish, Tensor
+from darkpy.backends.structs import Activation
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
 from darkpy.layers.params import Param, Params
@@ -33,9 +34,14 @@ class Convolutional(Weighted):
         self.flops = 2 * self.output_shape.size * depth * size * size
         self.details = f"{size}x{size}/{stride}" + f", {groups} groups" * (groups > 1)
 
+    @property
+    def can_pool(self) -> bool:
+        """Whether pooling may come before the activation, which must then never fall."""
+        return self.activation < Activation.swish and not self.conv.depthwise
+
     def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
         weights = self.params.tensors["weights"]
-        packed: Tensor = self.params.derived("packed", lambda last: ops.pack_filters(weights, last))
+        packed: Tensor = self.params.derived("packed", lambda last: ops.pack_filters(weights, self.conv, last))
         ops.convolve(b.x, packed, self.conv, out, finish, b.pool)
 
     def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:

@@ -25,5 +25,5 @@ class Cost(Head):
         ops.copy(b.x, b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
-        assert b.training and b.dx is not None
-        ops.squared_error(b.y, b.training.truth, self.scale, b.dx, b.training.loss)
+        assert b.training and b.dx is not None and b.loss is not None
+        ops.squared_error(b.y, b.training.truth, self.scale, b.dx, b.loss)

@@ -27,7 +27,7 @@ class Crop(Layer):
         self.details = "" if self.cropping.noadjust else "2x-1"
 
     def forward(self, ops: Backend, b: Buffers) -> None:
-        ops.crop(b.x, self.cropping, b.training.clock if b.training else None, self.index, b.y)
+        ops.crop(b.x, self.cropping, b.clock, self.index, b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dx is not None

@@ -1,22 +1,24 @@
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.backends.base import Backend, Floats, Tensor
 from darkpy.backends.structs import Grid
 from darkpy.formats.cfg import Section
-from darkpy.layers.base import Buffers, Head, Shape
+from darkpy.layers.base import Buffers, Layer, Shape
+from darkpy.layers.detector import Detector
 
-SMALLEST_BOX = 0.005  # of the image's side; Darknet trains on nothing smaller
 
-
-class Detection(Head):
+class Detection(Detector):
     """[detection]: YOLOv1's head. Each cell of a grid gives `num` boxes and one set of class scores.
 
     kernels/common/detection.h has the layout and the loss.
     """
 
-    loss_terms = ("centre", "size", "object", "no_object", "class")
-    threshold, max_iou = 0.2, 0.4  # those of `darknet yolo test`
+    threshold, max_iou, scoring_iou = 0.2, 0.4, 0.5  # those of `darknet yolo test` and `valid`
+    smallest_box = 0.005
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)
@@ -31,15 +33,21 @@ class Detection(Head):
             *(section.float(f"{term}_scale", 1) for term in ("coord", "object", "noobject", "class")),
         )
         self.softmax = section.flag("softmax")
-        self.jitter = section.float("jitter", 0.2, high=0.49)
         section.ignore("max", "reorg")
         self.output_shape = Shape(1, 1, side * side * (5 * num + self.classes))
         self.truth_size = side * side * (5 + self.classes)
-        self.loss_rows = side * side
+        self.rows, self.columns, self.num = side, side, num
         self.details = f"{side}x{side} cells, {num} boxes, {self.classes} classes"
 
-    def check_input(self, source: Section) -> None:
-        """`source` is the section that sets the size of this layer's input."""
+    def connect(self, earlier: Sequence[Layer], network_input: Shape) -> None:
+        weighted = [layer for layer in earlier if layer.params]
+        self._check_input(weighted[-1].section if weighted else self.section)
+        if weighted and weighted[-1].section.kind == "connected":
+            # At full size the first predictions are wild, and the steps that tame them undo pre-training.
+            specs = weighted[-1].params.specs
+            specs["weights"] = replace(specs["weights"], spread=specs["weights"].spread / 20)
+
+    def _check_input(self, source: Section) -> None:
         found, needed, (side, num, classes, *_) = self.input_shape.size, self.output_shape.size, self.grid
         if found == needed:
             return
@@ -59,18 +67,13 @@ class Detection(Head):
             ops.detection_softmax(b.y, self.grid)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
-        assert b.training and b.dx is not None
-        ops.detection_loss(b.y, b.training.truth, self.grid, b.training.clock, self.index, b.dx, b.training.loss)
-
-    def decode(self, ops: Backend, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Boxes [N, count, 4] as centre and size in fractions of the image, and scores [N, classes, count]."""
-        batch, count = y.shape[0], self.grid.side**2 * self.grid.num
-        boxes, scores = (
-            ops.workspace("boxes", batch, count, 4),
-            ops.workspace("scores", batch, self.classes, count),
+        assert b.training and b.dx is not None and b.loss is not None
+        ops.detection_loss(
+            b.y, b.training.truth, self.grid, b.training.clock, self.index, b.dx, b.loss, self.match(ops, b)
         )
+
+    def decode(self, ops: Backend, y: Tensor, first: int, boxes: Tensor, scores: Tensor) -> None:
         ops.detection_decode(y, self.grid, boxes, scores)
-        return boxes, scores
 
     def encode(self, corners: Floats, classes: NDArray[np.int64]) -> Floats:
         """One image's truth [cells, 5 + classes], from corners in fractions of the image (fill_truth_region).
@@ -80,7 +83,7 @@ class Detection(Head):
         side = self.grid.side
         truth = np.zeros((side, side, 5 + self.classes), np.float32)
         for (left, top, right, bottom), class_id in zip(corners.clip(0, 1).tolist(), classes, strict=True):
-            if min(right - left, bottom - top) < SMALLEST_BOX:
+            if min(right - left, bottom - top) < self.smallest_box:
                 continue
             x, y = (left + right) / 2 * side, (top + bottom) / 2 * side
             cell = truth[int(y), int(x)]
@@ -88,3 +91,20 @@ class Detection(Head):
                 cell[0] = cell[1 + class_id] = 1
                 cell[-4:] = x % 1, y % 1, right - left, bottom - top
         return truth.reshape(side * side, -1)
+
+    def objects(self, truth: Floats) -> Floats:
+        side, cells = self.grid.side, truth.reshape(self.loss_rows, -1)
+        taken = np.flatnonzero(cells[:, 0])
+        centres = (cells[taken, -4:-2] + np.c_[taken % side, taken // side]) / side
+        return np.column_stack([centres, cells[taken, -2:], cells[taken, 1:-4].argmax(axis=1)]).astype(np.float32)
+
+    def starting_biases(self, corners: Floats, classes: NDArray[np.int64]) -> Floats:
+        """The average object, with no confidence.
+
+        Each cell has its own outputs and learns a box only from objects centred in it, so cells near the border
+        would otherwise stay at zero for thousands of steps.
+        """
+        size = ((corners[:, 2:] - corners[:, :2]) ** (0.5 if self.grid.sqrt else 1)).mean(axis=0)
+        shares = np.bincount(classes, minlength=self.classes) / len(classes)
+        parts = np.tile(shares, self.loss_rows), np.zeros(self.boxes), np.tile([0.5, 0.5, *size], self.boxes)
+        return np.concatenate(parts, dtype=np.float32)

@@ -1,4 +1,4 @@
-from darkpy.backends.base import Backend
+from darkpy.backends.base import Backend, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Layer, Shape
 
@@ -15,12 +15,15 @@ class Dropout(Layer):
         self.output_shape = input_shape
         self.details = f"p={self.probability:g}"
 
-    def forward(self, ops: Backend, b: Buffers) -> None:
-        if b.training:
-            ops.dropout(b.x, self.probability, b.training.clock, self.index, b.y)
+    def _drop(self, ops: Backend, b: Buffers, x: Tensor, out: Tensor) -> None:
+        if b.clock is None:
+            ops.copy(x, out)
         else:
-            ops.copy(b.x, b.y)
+            ops.dropout(x, self.probability, b.clock, self.index, out)
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        self._drop(ops, b, b.x, b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
-        assert b.training and b.dy is not None and b.dx is not None
-        ops.dropout(b.dy, self.probability, b.training.clock, self.index, b.dx)
+        assert b.dy is not None and b.dx is not None
+        self._drop(ops, b, b.dy, b.dx)

@@ -92,6 +92,9 @@ class Params(Mapping[str, Floats]):
         spec.to_device(self._ops, array, self.tensors[name])
         self.changed()
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.specs
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.specs)
 

@@ -29,6 +29,7 @@ class Softmax(Head):
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.training and b.dx is not None
         if b.dy is None:
-            ops.cross_entropy(b.y, b.training.truth, b.dx, b.training.loss)
+            assert b.loss is not None
+            ops.cross_entropy(b.y, b.training.truth, b.dx, b.loss)
         else:
             ops.copy(b.dy, b.dx)

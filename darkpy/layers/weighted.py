@@ -8,22 +8,20 @@ from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Layer, Shape
 from darkpy.layers.params import Param
 
-
 # Batch norm cancels the size of the weights before it, so small ones compute the same and turn faster at a given
 # learning rate. Darknet starts them at full size.
 NORMALIZED_START = 0.25
 
 
 class Weighted(Layer):
+    activation: Activation
     can_normalize = True
     old_divisor = False  # inference divides by sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)
-        if section.text("activation") in ("mish", "swish", "plse", "stair", "lhtan", "gelu", "relu6"):
-            section.refuse(activation=0)
         self.batch_normalize = self.can_normalize and section.flag("batch_normalize")
-        self.activation = Activation[section.choice("activation", "logistic", Activation.__members__)]
+        self.activation = self.read_activation("logistic")
 
     @property
     def kept_floats(self) -> int:  # type: ignore[override]
@@ -55,40 +53,47 @@ class Weighted(Layer):
 
     def forward(self, ops: Backend, b: Buffers) -> None:
         if b.training is None:
-            return self.multiply(ops, b, b.y, self.params.derived("finish", lambda last: self._fold(ops, last)))
+            return self.multiply(ops, b, b.y, self.folded(ops)[0])
         z = b.keep(ops, "z", b.y.shape)
         self.multiply(ops, b, z, None)
-        finish, moments = self._batch_state(ops, b)
-        if moments:
-            arrays = self.params.tensors
+        finish, moments = self._ending(ops, b)
+        if moments and not moments.fixed:
             ops.batch_moments(z, moments, self._rolling, b.training.rolling_weight)
-            ops.fold_batchnorm(arrays["scales"], arrays["biases"], moments, False, finish)
+            ops.fold_batchnorm(self.params.tensors["scales"], self.params.tensors["biases"], moments, finish)
         ops.activate(z, finish, b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dy is not None
-        ops.activate_backward(b.kept["z"], b.dy, *self._batch_state(ops, b), b.grads["biases"], b.grads.get("scales"))
+        ops.activate_backward(b.kept["z"], b.dy, *self._ending(ops, b), b.grads["biases"], b.grads.get("scales"))
         self.multiply_backward(ops, b, b.dy)
+
+    def before_activation(self, ops: Backend, b: Buffers) -> Tensor:
+        out = ops.empty(b.y.shape)
+        ops.activate(b.kept["z"], self._ending(ops, b)[0]._replace(activation=Activation.linear), out)
+        return out
 
     @property
     def _rolling(self) -> Moments:
-        return Moments(self.params.tensors["rolling_mean"], self.params.tensors["rolling_variance"])
+        arrays = self.params.tensors
+        return Moments(arrays["rolling_mean"], arrays["rolling_variance"], True, self.old_divisor)
 
-    def _fold(self, ops: Backend, last: Finish | None) -> Finish:
-        """Inference: batch norm with fixed statistics is one gain and one shift per channel."""
-        biases = self.params.tensors["biases"]
-        if not self.batch_normalize:
-            return Finish(None, biases, self.activation)
-        finish = last or Finish(ops.empty(biases.shape), ops.empty(biases.shape), self.activation)
-        ops.fold_batchnorm(self.params.tensors["scales"], biases, self._rolling, self.old_divisor, finish)
-        return finish
-
-    def _batch_state(self, ops: Backend, b: Buffers) -> tuple[Finish, Moments | None]:
-        """Training: where this batch's gain, shift and statistics are kept."""
+    def folded(self, ops: Backend) -> tuple[Finish, Moments | None]:
+        """Inference: batch norm with the rolling statistics is one gain and one shift per channel."""
         biases = self.params.tensors["biases"]
         if not self.batch_normalize:
             return Finish(None, biases, self.activation), None
-        gain, shift, mean, variance = (
-            b.keep(ops, name, biases.shape) for name in ("gain", "shift", "mean", "variance")
-        )
+
+        def fold(last: Finish | None) -> Finish:
+            finish = last or Finish(ops.empty(biases.shape), ops.empty(biases.shape), self.activation)
+            ops.fold_batchnorm(self.params.tensors["scales"], biases, self._rolling, finish)
+            return finish
+
+        return self.params.derived("finish", fold), self._rolling
+
+    def _ending(self, ops: Backend, b: Buffers) -> tuple[Finish, Moments | None]:
+        """In training, where this batch's gain, shift and statistics are kept."""
+        if not (self.batch_normalize and b.training and b.training.learning):
+            return self.folded(ops)
+        shape = self.params.tensors["biases"].shape
+        gain, shift, mean, variance = (b.keep(ops, name, shape) for name in ("gain", "shift", "mean", "variance"))
         return Finish(gain, shift, self.activation), Moments(mean, variance)

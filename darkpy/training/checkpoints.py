@@ -27,7 +27,7 @@ class RunFiles:
     stem: str
 
     def weights(self, which: str) -> Path:
-        """`which` is last, best or final."""
+        """`which` is last, best, final or a step."""
         return self.folder / f"{self.stem}_{which}.weights"
 
     @property
@@ -50,11 +50,12 @@ class RunState:
     seed: int
     batch: int
     subdivisions: int
-    max_batches: int
+    max_batches: int | None  # only where it overrides the cfg, so that raising the cfg's extends a run
     clip: bool
     split: str
     data_digest: str
     best_score: float | None = None
+    resize: str | None = None
 
 
 def save_weights(network: Network, path: Path) -> None:
@@ -66,8 +67,11 @@ def _arrays(trainer: Trainer) -> Iterator[tuple[str, Param, Tensor]]:
     for layer in trainer.network.layers:
         for name, spec in layer.params.specs.items():
             yield f"{layer.index}/{name}", spec, layer.params.tensors[name]
-    for layer, name, velocity in trainer.velocities():
-        yield f"{layer.index}/{name}/momentum", layer.params.specs[name], velocity
+    for layer, name, state in trainer.state:
+        for kind, tensor in (
+            zip(("adam_mean", "adam_square"), state[1:], strict=True) if state[1:] else [("momentum", state[0])]
+        ):
+            yield f"{layer.index}/{name}/{kind}", layer.params.specs[name], tensor
 
 
 def save_state(path: Path, state: RunState, trainer: Trainer) -> None:

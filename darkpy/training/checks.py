@@ -7,10 +7,10 @@ import numpy as np
 from darkpy.architecture import Architecture
 from darkpy.backends.base import Backend
 from darkpy.data.dataset import Dataset
+from darkpy.data.scales import training_sizes
 from darkpy.errors import DarkpyError, log
-from darkpy.formats.recipe import UNIMPLEMENTED, Recipe
-from darkpy.layers import Detection
-from darkpy.layers.detection import SMALLEST_BOX
+from darkpy.formats.recipe import Recipe
+from darkpy.layers import Detection, Detector
 from darkpy.layers.weighted import Weighted
 from darkpy.plan import TrainingPlan
 
@@ -28,12 +28,15 @@ def settle_recipe(
         if value is not None and not 1 <= value < 2**31:
             raise DarkpyError(f"--{name} must be at least 1 and below 2^31, not {value}")
     if architecture.head is None:
-        raise architecture.layers[-1].section.error("has no loss. End the cfg in [detection], [softmax] or [cost].")
+        raise architecture.layers[-1].section.error("has no loss. End the cfg in a head, such as [softmax].")
     if architecture.first_learner == len(architecture.layers):
         raise DarkpyError(
             f"{architecture.path}: no layer with weights comes after stopbackward, so nothing would learn"
         )
-    net.refuse(**dict.fromkeys(UNIMPLEMENTED, 0))
+    for section in (net, *(layer.section for layer in architecture.layers)):
+        section.refuse(**section.harmless_in_training)
+    if recipe.augmentation.mosaic and not architecture.detectors:
+        net.refuse(mosaic=0)
 
     if batch and not subdivisions:  # passes no larger than the cfg's, and never of one image if that can be helped
         most = recipe.mini_batch if recipe.mini_batch > 1 else batch
@@ -65,7 +68,9 @@ def settle_recipe(
 
 
 def check_memory(architecture: Architecture, ops: Backend) -> None:
-    recipe, free = architecture.recipe, ops.free_memory()
+    recipe, free, sizes = architecture.recipe, ops.free_memory(), training_sizes(architecture)
+    if len(sizes) > 1:  # each must fit the network, and the last the memory
+        architecture = [architecture.resized(size.width, size.height) for size in sizes][-1]
 
     def needed(subdivisions: int) -> int:
         weights = 4 * sum(layer.params.size for layer in architecture.layers)
@@ -85,37 +90,35 @@ def class_mismatch(dataset: Dataset, architecture: Architecture) -> str | None:
     if head is None or names is None or len(names) == head.classes:
         return None
     message = f"{dataset.title}: has {len(names)} classes, but {architecture.path} has {head.classes}."
-    if not isinstance(head, Detection):
+    if not isinstance(head, Detector):
         return f"{message} Give its last layer with weights {len(names)} outputs."
+    if not isinstance(head, Detection):
+        filters = head.num * (5 + len(names))
+        return f"{message}\nSet classes={len(names)} in each [{head.section.kind}], and filters={filters} before it."
     outputs = head.grid.side**2 * (5 * head.grid.num + len(names))
     return f"{message}\nSet classes={len(names)} at {head.section.where('classes')}, and output={outputs} before it."
 
 
 def cautions(dataset: Dataset, architecture: Architecture | None) -> list[str]:
     """What training will pass over, though nothing is wrong with the files."""
-    head = architecture.head if architecture else None
-    usable = tiny = placed = 0
+    head = architecture.detectors[-1] if architecture and architecture.detectors else None
+    smallest = (head or Detector).smallest_box
+    usable = thin = placed = 0
     for sample in dataset.samples:
         corners = sample.corners[~sample.difficult].clip(0, 1)
         usable += len(corners)
-        tiny += int(np.count_nonzero((corners[:, 2:] - corners[:, :2]).min(axis=1) < SMALLEST_BOX))
-        if isinstance(head, Detection):
-            placed += int(head.encode(corners, np.zeros(len(corners), np.int64))[:, 0].sum())
+        thin += int(np.count_nonzero((corners[:, 2:] - corners[:, :2]).min(axis=1) < smallest))
+        if head:
+            placed += len(head.objects(head.encode(corners, np.zeros(len(corners), np.int64))))
     found = []
-    if dataset.unlabelled:
+    if unlabelled := dataset.unlabelled:
+        found.append(f"{len(unlabelled)} images have no label file and count as background, such as {unlabelled[0]}.")
+    if thin:
         found.append(
-            f"{len(dataset.unlabelled)} images have no label file and count as background, "
-            f"such as {dataset.unlabelled[0]}."
+            f"{thin} of {usable} boxes are too thin to train on: zero area, or under {smallest:.1%} of a side."
         )
-    if tiny:
-        found.append(
-            f"{tiny} of {usable} boxes are too thin to train on "
-            f"(zero area, or under {SMALLEST_BOX:.1%} of the image's side)."
-        )
-    if isinstance(head, Detection) and (crowded := usable - tiny - placed):
-        side = head.grid.side
-        found.append(
-            f"{crowded} of {usable} boxes share a cell of the {side}x{side} grid, which holds one. "
-            "Each pass picks among them at random."
-        )
+    if head and (crowded := usable - thin - placed):
+        grid = f"share a cell of the {head.columns}x{head.rows} grid, which holds one"
+        reason = grid if isinstance(head, Detection) else "are more than max= allows in one image"
+        found.append(f"{crowded} of {usable} boxes {reason}. Each pass picks among them at random.")
     return found

@@ -14,6 +14,7 @@ from darkpy.data.loader import CACHE_BYTES, Example, Loader
 from darkpy.errors import DarkpyError, log
 from darkpy.evaluation.score import PROTOCOLS, find_objects, score_classes, score_objects
 from darkpy.formats.files import PathLike
+from darkpy.network import Network
 from darkpy.training.checkpoints import save_state, save_weights
 from darkpy.training.history import History
 from darkpy.training.run import Options, Run
@@ -37,13 +38,16 @@ class Interrupted(KeyboardInterrupt):
 
 
 def train(
-    cfg: PathLike,
+    cfg: PathLike | Network,
     weights: PathLike | None = None,
     *,
     on_step: Callable[[Status], None] | None = None,
     **options: Any,
 ) -> Path:
-    """Trains as `darkpy train` does, and returns the path of the final weights. See `Options` for the keywords."""
+    """Trains as `darkpy train` does, and returns the path of the final weights.
+
+    `Options` lists the keywords. A loaded network may stand for the cfg, and is then trained in place.
+    """
     return Loop(Run(cfg, weights, Options(**options)), on_step).run()
 
 
@@ -75,6 +79,7 @@ class Loop:
             run.state,
         )
         self.saved_step = self.state.step if run.options.resume and self.files.state.exists() else None
+        self.max_batches = run.architecture.recipe.schedule.max_batches
         self.saved_best = self.state.best_score
         self.save_at = time.monotonic() + SAVE_SECONDS
         assert run.architecture.head is not None
@@ -92,12 +97,12 @@ class Loop:
         examples = loader.stream(state.step * state.batch, ahead=min(2 * state.batch, 128))
         with closing(self.history), closing(examples), _deferred_signals() as signals:
             started, first = time.monotonic(), state.step
-            while state.step < state.max_batches:
+            while state.step < self.max_batches:
                 before = time.monotonic()
                 result = self._step(examples)
                 now = time.monotonic()
                 state.step, pace = result.step, (now - started) / (result.step - first)
-                last_step = state.max_batches
+                last_step = self.max_batches
                 if run.seconds:
                     last_step = min(last_step, state.step + max(0, int((started + run.seconds - now) / pace)))
                 finished = state.step >= last_step
@@ -105,6 +110,8 @@ class Loop:
                 self.history.add(result, speed, self._score() if self._scoring_due(finished) else None)
                 if self.on_step:
                     self.on_step(Status(result, last_step, speed, (last_step - state.step) * pace))
+                if run.options.keep_every and state.step % run.options.keep_every == 0:
+                    save_weights(self.network, self.files.weights(str(state.step)))
                 if finished:
                     break
                 if signals or self._saving_due():
@@ -130,7 +137,7 @@ class Loop:
             raise self._explained(error) from None
 
     def _scoring_due(self, finished: bool) -> bool:
-        every = self.setup.options.score_every or max(100, self.state.max_batches // 20)
+        every = self.setup.options.score_every or max(100, self.max_batches // 20)
         return self.setup.validation is not None and (finished or self.state.step % every == 0)
 
     def _saving_due(self) -> bool:

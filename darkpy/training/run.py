@@ -5,7 +5,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from darkpy.architecture import Architecture
+import numpy as np
+
+from darkpy.architecture import RESIZES, Architecture
 from darkpy.backends import open_backend
 from darkpy.data.dataset import Dataset
 from darkpy.data.scenes import scenes
@@ -13,12 +15,10 @@ from darkpy.data.sources import Source, open_source
 from darkpy.errors import DarkpyError, log
 from darkpy.formats.files import PathLike, make_folder
 from darkpy.formats.names import default_names
-from darkpy.layers import Detection
 from darkpy.network import Network
 from darkpy.storage import WeightsFile
 from darkpy.training import checks
 from darkpy.training.checkpoints import RunFiles, RunState, read_state, restore_arrays
-from darkpy.training.start import start_from_data
 from darkpy.training.trainer import Trainer
 
 SCENES, SCENE_SECONDS = 20_000, 170
@@ -39,15 +39,17 @@ class Options:
     overwrite: bool = False
     clip: bool = True
     save_every: int | None = None  # steps; otherwise every few minutes
+    keep_every: int | None = None  # steps between numbered copies of the weights, as Darknet leaves them
     score_every: int | None = None  # steps; otherwise 20 times a run, and at least 100 apart
     tensorboard: bool = False
+    resize: str | None = None
     device: str = "auto"
     precision: str = "auto"
     threads: int | None = None
 
 
 class Run:
-    def __init__(self, cfg: PathLike, weights: PathLike | None, options: Options) -> None:
+    def __init__(self, cfg: PathLike | Network, weights: PathLike | None, options: Options) -> None:
         self.options, data = options, options.data
         if data is None and Path("VOCdevkit").is_dir():
             data = "VOCdevkit"
@@ -59,8 +61,13 @@ class Run:
             )
         if not 0 <= (options.seed or 0) < 2**63:
             raise DarkpyError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}")
-        self.architecture = architecture = Architecture(cfg)
-        classifier = not isinstance(architecture.head, Detection)
+        self._network = cfg if isinstance(cfg, Network) else None
+        if self._network and weights is not None:
+            raise DarkpyError("a network that is already loaded has its weights")
+        self.architecture = architecture = (
+            cfg.architecture if isinstance(cfg, Network) else Architecture(cfg, options.resize)
+        )
+        classifier = not architecture.detectors
         source = None if data is None or isinstance(data, Dataset) else open_source(data, classifier)
         folder = Path(options.backup or (source and source.backup) or "backup")
         self.files = RunFiles(folder, architecture.path.stem + "_scenes" * (data is None))
@@ -91,19 +98,20 @@ class Run:
             state and step == recipe.schedule.max_batches and not self.files.weights("final").exists()
         ):
             raise DarkpyError(
-                f"{saved or weights}: this run is over, at step {step} of {recipe.schedule.max_batches}. Pass a larger "
-                "--max-batches to go on, or give its weights without --resume to start the schedule again."
+                f"{saved or weights}: this run is over, at step {step} of {recipe.schedule.max_batches}. Raise "
+                "max_batches to go on, or give its weights without --resume to start the schedule again."
             )
         self.state = RunState(
             step,
             state.seed if state else options.seed or 0,
             recipe.batch,
             recipe.subdivisions,
-            recipe.schedule.max_batches,
+            options.max_batches or (state.max_batches if state else None),
             state.clip if state else options.clip,
             split,
             digest,
             state.best_score if state else None,
+            RESIZES[architecture.letterbox],
         )
         self.trainer = self._trainer(file, saved)
 
@@ -120,10 +128,12 @@ class Run:
 
     def _settle(self, state: RunState | None) -> None:
         o = self.options
-        for name in ("batch", "subdivisions", "seed") if state else ():
+        for name in ("batch", "subdivisions", "seed", "resize") if state else ():
             if getattr(o, name) not in (None, getattr(state, name)):
                 raise DarkpyError(f"a resumed run keeps its own {name}, which is {getattr(state, name)}")
         kept = state or o
+        if kept.resize:
+            self.architecture.letterbox = kept.resize == "letterbox"
         self.architecture.recipe = checks.settle_recipe(
             self.architecture, kept.batch, kept.subdivisions, o.max_batches or kept.max_batches
         )
@@ -131,7 +141,7 @@ class Run:
     def _read(self, source: Source | None, split: str) -> Dataset:
         architecture = self.architecture
         if source is None:
-            most = 3 if isinstance(architecture.head, Detection) else 1
+            most = 3 if architecture.detectors else 1
             return scenes(SCENES, architecture.classes, max(architecture.input_shape[:2]), 0, most)
         dataset = source.read(split, architecture.classes).require_sound()
         if dataset.labels_withheld:
@@ -161,9 +171,9 @@ class Run:
 
     def _trainer(self, file: WeightsFile | None, saved: Path | None) -> Trainer:
         architecture, state, o = self.architecture, self.state, self.options
-        ops = open_backend(o.device, o.precision, o.threads)
+        ops = self._network.ops if self._network else open_backend(o.device, o.precision, o.threads)
         checks.check_memory(architecture, ops)
-        network = Network(architecture, ops, file, state.seed)
+        network = self._network or Network(architecture, ops, file, state.seed)
         network.names = self.dataset.names or default_names(architecture.classes)
         trainer = Trainer(network, state.seed, state.clip)
         trainer.steps_done = state.step
@@ -171,8 +181,8 @@ class Run:
             restore_arrays(saved, state, trainer)
             log.info(f"Resuming from {saved} after step {state.step}.")
             return trainer
-        fresh = [layer for layer in network.layers[file.layer_count if file else 0 :] if layer.params]
-        start_from_data(fresh, network, self.dataset)
+        fresh = [layer for layer in network.layers[network.loaded_layers :] if layer.params]
+        _start_heads(network, self.dataset)
         if file and fresh:
             log.info(
                 f"Layers {', '.join(str(layer.index) for layer in fresh)} start fresh; "
@@ -181,6 +191,19 @@ class Run:
         if frozen := [layer.index for layer in fresh if layer.index < architecture.first_learner]:
             log.warning(f"stopbackward freezes layers that have only random weights: {', '.join(map(str, frozen))}.")
         return trainer
+
+
+def _start_heads(network: Network, dataset: Dataset) -> None:
+    """A fresh layer before a head first predicts what is typical of the data, instead of zeros."""
+    corners = np.concatenate([sample.corners for sample in dataset.samples]).clip(0, 1)
+    classes = np.concatenate([sample.classes for sample in dataset.samples])
+    for head in network.architecture.detectors if len(classes) else []:
+        before, biases = network.layers[head.index - 1], head.starting_biases(corners, classes)
+        fresh = (
+            before.index >= network.loaded_layers and "biases" in before.params and not before.params["biases"].any()
+        )
+        if fresh and before.params["biases"].shape == biases.shape:
+            before.params["biases"] = biases
 
 
 def _digest(dataset: Dataset) -> str:

@@ -29,9 +29,6 @@ struct Grid {
     }
 };
 
-// The five sums of the paper's equation 3, in its order.
-enum LossTerm { CENTRE, SIZE, OBJECT, NO_OBJECT, CLASS, LOSS_TERMS };
-
 // The box that overlaps the truth most or, if none touches it, the nearest one. Ties go to the first.
 DEVICE int responsible_box(Grid grid, const float* boxes, Box truth) {
     int best = 0;
@@ -48,9 +45,10 @@ DEVICE int responsible_box(Grid grid, const float* boxes, Box truth) {
 }
 
 // Half the paper's loss and its gradient, with IoU and the choice of box held constant. An item is one cell.
-//   loss  [N * cells, LOSS_TERMS]  added to
+//   loss   [N * cells, LOSS_TERMS]  added to
+//   match  [N * cells, num]         a responsible box's IoU with its truth, and -1 for the others
 KERNEL void detection_loss(Items cells, const float* y, const float* truths, Grid grid, const i64* clock, int layer,
-                           float* dx, float* loss) {
+                           float* dx, float* loss, float* match) {
     for (i64 cell : cells) {
         auto pull = [&](i64 at, float target, float scale, LossTerm term) {
             dx[at] = scale * (y[at] - target);
@@ -76,12 +74,13 @@ KERNEL void detection_loss(Items cells, const float* y, const float* truths, Gri
         }
         for (int b = 0; b < grid.num; ++b) {
             i64 box = boxes + 4 * b;
+            float fit = match[cell * grid.num + b] = b == chosen ? iou(grid.predicted(y + box), target) : -1;
             if (b != chosen) {
                 pull(confidences + b, 0, grid.noobject_scale, NO_OBJECT);
                 for (int i = 0; i < 4; ++i) dx[box + i] = 0;
                 continue;
             }
-            pull(confidences + b, grid.rescore ? iou(grid.predicted(y + box), target) : 1, grid.object_scale, OBJECT);
+            pull(confidences + b, grid.rescore ? fit : 1, grid.object_scale, OBJECT);
             for (int i = 0; i < 2; ++i) pull(box + i, want[i], grid.coord_scale, CENTRE);
             for (int i = 2; i < 4; ++i) pull(box + i, grid.sqrt ? sqrtf(want[i]) : want[i], grid.coord_scale, SIZE);
         }
@@ -93,21 +92,16 @@ KERNEL void detection_softmax(Items cells, Grid grid, float* y) {
     for (i64 cell : cells) softmax_of(y + grid.classes_at(cell), grid.classes, 1, y + grid.classes_at(cell));
 }
 
-// The paper's equation 1. An item is one box.
-//   boxes   [N, count, 4]        centre and size in fractions of the image; count = cells * num
-//   scores  [N, classes, count]  confidence * class
+// The paper's equation 1. An item is one box, and takes its place in the list of put_candidate.
 KERNEL void detection_decode(Items items, const float* y, Grid grid, float* boxes, float* scores) {
-    int count = grid.cells() * grid.num;
+    int total = grid.cells() * grid.num;
     for (i64 i : items) {
         i64 cell = i / grid.num;
-        int b = i % grid.num, column = cell % grid.side, row = cell / grid.side % grid.side;
+        int b = i % grid.num;
         Box box = grid.predicted(y + grid.boxes_at(cell) + 4 * b);
-        boxes[4 * i] = box.x + float(column) / grid.side;
-        boxes[4 * i + 1] = box.y + float(row) / grid.side;
-        boxes[4 * i + 2] = box.w;
-        boxes[4 * i + 3] = box.h;
-        float confidence = y[grid.confidences_at(cell) + b];
-        for (int c = 0; c < grid.classes; ++c)
-            scores[(i / count * grid.classes + c) * count + i % count] = confidence * y[grid.classes_at(cell) + c];
+        box.x += float(cell % grid.side) / grid.side;
+        box.y += float(cell / grid.side % grid.side) / grid.side;
+        put_candidate(box, y[grid.confidences_at(cell) + b], y + grid.classes_at(cell), grid.classes, i / total,
+                      i % total, total, boxes, scores);
     }
 }

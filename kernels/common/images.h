@@ -51,15 +51,21 @@ struct View {
     float hue, saturation, exposure;
 };
 
-// pixels [height, width, channels], bytes -> out [out_height, out_width, channels], 0..1. An item is one pixel.
+struct Patch {
+    int left, top, width, height;
+};
+
+// pixels [height, width, channels], bytes -> one patch of out [out_height, out_width, channels], 0..1.
+// An item is one pixel, and the view counts from the patch's corner.
 KERNEL void sample_image(Items items, const unsigned char* pixels, int height, int width, int channels, View view,
-                         int out_width, float* out) {
+                         Patch patch, int out_width, float* out) {
     for (i64 i : items) {
-        int x = int(i) % out_width, y = int(i) / out_width;
+        int x = int(i) % patch.width, y = int(i) / patch.width;
         Neighbours near(view.left + x * view.xx + y * view.xy, view.top + x * view.yx + y * view.yy, width, height,
                         channels);
-        for (int c = 0; c < channels; ++c) out[i * channels + c] = near.blend(pixels + c) * (1.f / 255);
-        shift_colour(out + i * channels, channels, view.hue, view.saturation, view.exposure);
+        float* pixel = out + (i64(patch.top + y) * out_width + patch.left + x) * channels;
+        for (int c = 0; c < channels; ++c) pixel[c] = near.blend(pixels + c) * (1.f / 255);
+        shift_colour(pixel, channels, view.hue, view.saturation, view.exposure);
     }
 }
 

@@ -11,11 +11,13 @@ constexpr float EPSILON = 1e-5f;
 
 DEVICE i64 part_start(i64 rows, int parts, int part) { return rows * part / parts; }
 
-// Inference. Weights from before 2017 were trained to divide by sqrt(v) + 1e-6 (normalize_cpu).
+// Weights from before 2017 were trained to divide by sqrt(v) + 1e-6 (normalize_cpu).
+DEVICE float divisor(float variance, int old) { return old ? sqrtf(variance) + 1e-6f : sqrtf(variance + EPSILON); }
+
 KERNEL void fold_batchnorm(Items channels, const float* scales, const float* biases, const float* mean,
                            const float* variance, int old_divisor, float* gain, float* shift) {
     for (i64 c : channels) {
-        gain[c] = scales[c] / (old_divisor ? sqrtf(variance[c]) + 1e-6f : sqrtf(variance[c] + EPSILON));
+        gain[c] = scales[c] / divisor(variance[c], old_divisor);
         shift[c] = biases[c] - mean[c] * gain[c];
     }
 }
@@ -36,6 +38,7 @@ KERNEL void finish_moments(Items channels, const float* z, i64 rows, int width, 
         }
         mean[c] = total / rows;
         variance[c] = greater((squares - total * total / rows) / (rows - 1), 0.);
+        if (rolling_weight == 0) continue;  // so that not even a NaN gets in
         rolling_mean[c] += rolling_weight * (mean[c] - rolling_mean[c]);
         rolling_variance[c] += rolling_weight * (variance[c] - rolling_variance[c]);
     }
@@ -45,9 +48,10 @@ KERNEL void finish_moments(Items channels, const float* z, i64 rows, int width, 
 // gradients of biases and scales and, for batch norm, leaves the terms that carry z's effect on the statistics:
 //   dz = gain * g + tilt * (z - mean) + lift
 // The tilt divides by rows - 1, as the variance does. Darknet divides by rows, which is not the gradient.
+// `fixed` statistics, as in inference, do not depend on z.
 KERNEL void finish_gradient_sums(Items channels, i64 rows, int width, const float* sums, int parts,
-                                 const float* gain, const float* variance, float* dbiases, float* dscales,
-                                 float* tilt, float* lift) {
+                                 const float* gain, const float* variance, int old_divisor, int fixed,
+                                 float* dbiases, float* dscales, float* tilt, float* lift) {
     for (i64 c : channels) {
         double plain = 0, weighted = 0;
         for (int part = 0; part < parts; ++part) {
@@ -56,10 +60,9 @@ KERNEL void finish_gradient_sums(Items channels, i64 rows, int width, const floa
         }
         dbiases[c] += plain;
         if (!variance) continue;
-        float spread = variance[c] + EPSILON;
-        dscales[c] += weighted / sqrtf(spread);
-        tilt[c] = -gain[c] * weighted / (spread * (rows - 1));
-        lift[c] = -gain[c] * plain / rows;
+        dscales[c] += weighted / divisor(variance[c], old_divisor);
+        tilt[c] = fixed ? 0 : -gain[c] * weighted / ((variance[c] + EPSILON) * (rows - 1));
+        lift[c] = fixed ? 0 : -gain[c] * plain / rows;
     }
 }
 

@@ -6,6 +6,19 @@ KERNEL void copy_values(Items values, const float* x, float* y) {
     for (i64 i : values) y[i] = x[i];
 }
 
+KERNEL void add_values(Items values, const float* x, float* y) {
+    for (i64 i : values) y[i] += x[i];
+}
+
+// dw [channels, taps] += sums [parts, taps, channels], in order. An item is one value of a part.
+KERNEL void finish_depthwise_sums(Items values, const float* sums, int parts, int taps, int channels, float* dw) {
+    for (i64 i : values) {
+        float total = 0;
+        for (i64 part = 0; part < parts; ++part) total += sums[part * taps * channels + i];
+        dw[i % channels * taps + i / channels] += total;
+    }
+}
+
 KERNEL void fill_values(Items values, float value, float* y) {
     for (i64 i : values) y[i] = value;
 }
@@ -45,5 +58,19 @@ KERNEL void sgd_update(Items values, const float* rate, float rate_scale, float 
         float v = velocity[i] + decay * batch * weights[i];
         weights[i] -= step * v;
         velocity[i] = momentum * v;
+    }
+}
+
+// Darknet's Adam (adam_update_gpu). It clears the gradient for the next step.
+//   step  {rate, 1 - beta1^t, 1 - beta2^t}, in device memory
+KERNEL void adam_update(Items values, const float* step, float rate_scale, float beta1, float beta2, float epsilon,
+                        float decay, int batch, float* weights, float* gradient, float* mean, float* square) {
+    float rate = step[0] * rate_scale / step[1], warmed = step[2];
+    for (i64 i : values) {
+        float g = gradient[i] + decay * batch * weights[i];
+        mean[i] = beta1 * mean[i] + (1 - beta1) * g;
+        square[i] = beta2 * square[i] + (1 - beta2) * g * g;
+        weights[i] -= rate * mean[i] / (sqrtf(square[i] / warmed) + epsilon);
+        gradient[i] = 0;
     }
 }

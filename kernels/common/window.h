@@ -41,6 +41,16 @@ struct Window {
             for (int ox = last_x; ox >= 0 && x - ox * stride < size; --ox)
                 visit(output_index(in.image, oy, ox), (y - oy * stride) * size + x - ox * stride);
     }
+
+    // Calls visit(input pixel, output pixel) wherever one tap lies in the image, over some lines of the output.
+    template <class Visit> DEVICE void for_tap(int tap, int first_line, int last_line, Visit visit) const {
+        for (int line = first_line; line < last_line; ++line) {
+            int y = line % out_height * stride - margin + tap / size, x = tap % size - margin;
+            i64 start = input_index(line / out_height, y, 0);
+            for (int ox = 0; ox < out_width; ++ox, x += stride)
+                if (inside(y, x)) visit(start + x, i64(line) * out_width + ox);
+        }
+    }
 };
 
 // Max-pooling keeps the first maximum. A NaN wins, so that it reaches the loss and is noticed.

@@ -53,7 +53,7 @@ struct Finish {
         return activator.forward(scaled(z, gain, shift, filter, lanes));
     }
 
-    // No activation falls as its input rises, so only the winner needs it. A gain may be negative.
+    // For activations that never fall as their input rises, only the winner needs it. A gain may be negative.
     template <class Lanes> INLINE Floats four(Floats a, Floats b, Floats c, Floats d, int filter, Lanes lanes) const {
         Floats best = scaled(a, gain, shift, filter, lanes), rest[] = {b, c, d};
         UNROLL for (Floats z : rest) {

@@ -6,9 +6,12 @@
 
 #include <tuple>
 
+#include "../common/anchors.h"
 #include "../common/detection.h"
 #include "../common/images.h"
 #include "../common/simple.h"
+#include "../common/wiring.h"
+#include "depthwise.h"
 #include "direct.h"
 #include "normalize.h"
 #include "windows.h"
@@ -84,6 +87,10 @@ inline void define_module(py::module_& module) {
     DEFINE(copy_values), DEFINE(fill_values), DEFINE(clip_values), DEFINE(dropout), DEFINE(sgd_update);
     DEFINE(softmax), DEFINE(cross_entropy), DEFINE(squared_error);
     DEFINE(detection_loss), DEFINE(detection_softmax), DEFINE(detection_decode), DEFINE(suppress);
+    DEFINE(anchored_forward), DEFINE(anchored_loss), DEFINE(anchored_decode), DEFINE(add_values), DEFINE(adam_update);
+    DEFINE(depthwise), DEFINE(depthwise_input_gradient), DEFINE(depthwise_weight_sums), DEFINE(finish_depthwise_sums);
+    DEFINE(copy_channels), DEFINE(shortcut), DEFINE(upsample), DEFINE(upsample_backward), DEFINE(reorg);
+    DEFINE(scale_channels), DEFINE(scale_channels_backward);
     DEFINE(sample_image), DEFINE(crop);
 #undef DEFINE
 }

@@ -77,23 +77,37 @@ template <int... I> INLINE void transpose_square(Floats (&v)[LANES], std::intege
     }
 }
 
-// An activation over vectors. Rectifiers are one blend; the rarer kinds go lane by lane.
+// e^x = 2^n * e^r, with n whole and |r| <= ln(2) / 2, where seven terms of the series reach float precision.
+struct VectorExp {
+    INLINE Floats operator()(Floats x) const {
+        x = clamped(x, splat(-87), splat(88));
+        Ints n = __builtin_convertvector(x * 1.44269504f + 127.5f, Ints) - 127;
+        Floats whole_part = __builtin_convertvector(n, Floats);
+        Floats r = x - whole_part * .693359375f + whole_part * 2.12194440e-4f, sum = splat(1);  // ln(2) in two parts
+        UNROLL for (int k = 7; k > 0; --k) sum = 1 + sum * (r * (1.f / k));
+        return sum * reinterpret_cast<Floats>((n + 127) << 23);
+    }
+};
+
+// An activation over vectors. Rectifiers are one blend, and the rarest kinds go lane by lane.
 struct Activator {
     int kind;
     float slope;
 
     explicit Activator(int kind) : kind(kind), slope(rectifier_slope(kind)) {}
 
-    INLINE Floats forward(Floats x) const { return is_rectifier(kind) ? rectify(x, x, slope) : each_forward(x, kind); }
+    INLINE Floats forward(Floats x) const { return is_rectifier(kind) ? rectify(x, x, slope) : other_forward(x, kind); }
     INLINE Floats backward(Floats x, Floats dy) const {
-        return is_rectifier(kind) ? rectify(x, dy, slope) : each_backward(x, dy, kind);
+        return is_rectifier(kind) ? rectify(x, dy, slope) : other_backward(x, dy, kind);
     }
 
-    __attribute__((noinline, const)) static Floats each_forward(Floats x, int kind) {
+    __attribute__((noinline, const)) static Floats other_forward(Floats x, int kind) {
+        if (is_smooth(kind)) return smooth(x, kind, VectorExp());
         for (int i = 0; i < LANES; ++i) x[i] = activated(x[i], kind);
         return x;
     }
-    __attribute__((noinline, const)) static Floats each_backward(Floats x, Floats dy, int kind) {
+    __attribute__((noinline, const)) static Floats other_backward(Floats x, Floats dy, int kind) {
+        if (is_smooth(kind)) return dy * smooth_slope(x, kind, VectorExp());
         for (int i = 0; i < LANES; ++i) dy[i] = before_activation(x[i], dy[i], kind);
         return dy;
     }

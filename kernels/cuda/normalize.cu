@@ -1,11 +1,7 @@
 // Batch norm, bias and activation over z [rows, width]; common/normalize.h has the formulas.
-// Without batch norm, gain and mean are null.
+// Without batch norm, gain and mean are null. Without a bias, shift is too.
 #include "../common/activations.h"
 #include "../common/normalize.h"
-
-DEVICE float scaled(float z, const float* gain, const float* shift, int c) {
-    return gain ? z * gain[c] + shift[c] : z + shift[c];
-}
 
 // One thread per value. y may be z.
 extern "C" __global__ void activate(Items values, const float* z, int width, const float* gain, const float* shift,

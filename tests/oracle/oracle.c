@@ -15,6 +15,7 @@ static network* open_network(char** paths) {
     network* net = parse_network_cfg(paths[0]);
     load_weights(net, paths[1]);
     net->workspace = calloc(1 << 27, sizeof(float));  // [local] reserves too little
+    net->delta = calloc(net->batch * net->inputs, sizeof(float));  // some first layers write their input's
     return net;
 }
 
@@ -38,12 +39,15 @@ int main(int argc, char** argv) {
     if (!strcmp(command, "layers")) {  // CFG WEIGHTS: every layer's output
         network* net = infer(rest);
         for (int i = 0; i < net->n; ++i) put(net->layers[i].output, net->batch * net->layers[i].outputs);
-    } else if (!strcmp(command, "boxes")) {  // CFG WEIGHTS THRESH NMS: each box, then its scores
+    } else if (!strcmp(command, "boxes")) {  // CFG WEIGHTS THRESH NMS W H: each box, then its scores
         network* net = infer(rest);
         int count, classes = net->layers[net->n - 1].classes;
-        detection* found = get_network_boxes(net, 1, 1, atof(rest[2]), 0, 0, 1, &count);
+        detection* found = get_network_boxes(net, atoi(rest[4]), atoi(rest[5]), atof(rest[2]), 0, 0, 1, &count);
         do_nms_sort(found, count, classes, atof(rest[3]));
         for (int i = 0; i < count; ++i) put(&found[i].bbox.x, 4), put(found[i].prob, classes);
+    } else if (!strcmp(command, "letterbox")) {  // W H NEW_W NEW_H
+        image boxed = letterbox_image(get_image(rest), atoi(rest[2]), atoi(rest[3]));
+        put(boxed.data, boxed.w * boxed.h * 3);
     } else if (!strcmp(command, "train")) {  // CFG WEIGHTS PASSES SAVED: each pass's delta at the head
         network* net = open_network(rest);
         layer head = net->layers[net->n - 1];

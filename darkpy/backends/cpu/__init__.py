@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from darkpy.backends.base import Backend, Convolution, Finish, Tensor
+from darkpy.backends.base import UNFINISHED, Backend, Convolution, Finish, Tensor
 from darkpy.backends.cpu import native
-from darkpy.backends.structs import Activation, Gemm, Window, pack
+from darkpy.backends.structs import Gemm, Window, pack
 from darkpy.errors import DarkpyError
 
 MAX_THREADS = 1024
 CACHE_LINE = 64
-UNFINISHED = Finish(None, None, Activation.linear)
 
 
 def available_memory() -> int:
@@ -58,6 +57,9 @@ class CpuBackend(Backend):
     def borrow(self, values: Any) -> Tensor:
         return np.require(values, requirements=["C", "A"]) if isinstance(values, np.ndarray) else super().borrow(values)
 
+    def wait(self) -> None:
+        """Kernels return when they are done."""
+
     def free_memory(self) -> int:
         return available_memory()
 
@@ -86,8 +88,10 @@ class CpuBackend(Backend):
         whole_panels = w.channels % self._panel == 0 and conv.filters % self._panel == 0
         return (w.size, w.stride, conv.groups) == (3, 1, 1) and w.margin <= 2 and whole_panels
 
-    def pack_filters(self, w: Tensor, reuse: Tensor | None = None) -> Tensor:
+    def pack_filters(self, w: Tensor, conv: Convolution, reuse: Tensor | None = None) -> Tensor:
         groups, filters, depth = w.shape
+        if conv.depthwise:
+            return super().pack_filters(w, conv, reuse)
         packed = self.empty((groups, -(-filters // self._panel), depth, self._panel)) if reuse is None else reuse
         self._call("pack_filters", w, groups, filters, depth, packed)
         return packed
@@ -105,7 +109,9 @@ class CpuBackend(Backend):
             (x, x.shape[0], conv.window, packed, conv.filters),
             (*(finish or UNFINISHED), pool, out),
         )
-        if self._suits_winograd(conv):
+        if conv.depthwise:
+            super().convolve(x, packed, conv, out, finish, pool)
+        elif self._suits_winograd(conv):
             self._call("convolve_winograd", *source, *ending)
         else:
             self._call("convolve_direct", *source, conv.groups, *ending)

@@ -57,6 +57,9 @@ class CudaBackend(Backend):
     def export(self, x: Tensor, like: Any) -> Any:
         return self.download(x) if isinstance(like, np.ndarray) else self.runtime.duplicate(x)
 
+    def wait(self) -> None:
+        self.runtime.wait()
+
     def free_memory(self) -> int:
         return self.runtime.free_memory()
 

@@ -1,0 +1,148 @@
+"""Darknet's commands that run and train."""
+
+import json
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from darkpy.architecture import Architecture
+from darkpy.cli.anchors import anchors
+from darkpy.cli.options import refuse_overwriting
+from darkpy.cli.terminal import say, show
+from darkpy.cli.video import play
+from darkpy.data.sources import DataFile, open_source
+from darkpy.drawing import draw_detections, save_picture
+from darkpy.errors import DarkpyError, require
+from darkpy.formats.files import write_text
+from darkpy.formats.images import Pixels, read_image
+from darkpy.model import Model, load
+from darkpy.results import Detection
+from darkpy.storage import WeightsFile
+from darkpy.training import loop
+
+
+def network_for(args: Namespace) -> Model:
+    names = open_source(args.data).listed_names if args.data else None
+    network = load(args.cfg, args.weights, names, args.device, resize=args.resize)
+    if network.is_detector == args.command.startswith("classifier"):
+        raise DarkpyError(
+            f"{args.cfg} is {'not ' * network.is_detector}a classifier, so `{args.command}` cannot run it"
+        )
+    say(f"Running on {network.device}.")
+    return network
+
+
+def _typed_paths() -> Iterator[Path]:
+    while True:
+        print("Enter Image Path: ", end="", flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield Path(line.strip())
+
+
+def _each_image(args: Namespace, handle: Callable[[Path, Pixels], None]) -> int:
+    """The image given, or else each path on standard input as it comes."""
+    status = 0
+    for path in [args.image] if args.image else _typed_paths():
+        try:
+            pixels = read_image(path)
+        except DarkpyError as error:
+            say(f"error: {error}")
+            status = 2
+        else:
+            handle(path, pixels)
+    return status
+
+
+def _timed(path: Path, function: Callable[[], Any]) -> Any:
+    started = time.perf_counter()
+    result = function()
+    show(f"{path}: Predicted in {(time.perf_counter() - started) * 1000:f} milli-seconds.")
+    return result
+
+
+def _object(d: Detection, width: int, height: int) -> dict[str, object]:
+    x0, y0, x1, y1 = d.box
+    box = {
+        "center_x": (x0 + x1) / 2 / width,
+        "center_y": (y0 + y1) / 2 / height,
+        "width": (x1 - x0) / width,
+        "height": (y1 - y0) / height,
+    }
+    return {"class_id": d.class_id, "name": d.name, "relative_coordinates": box, "confidence": d.score}
+
+
+def detect(args: Namespace) -> int:
+    refuse_overwriting(args.out, args.data, args.cfg, args.weights, args.image)
+    network, picture = network_for(args), Path("predictions.jpg")
+    thresh = args.thresh if args.thresh is not None else {"yolo test": 0.2, "detect": 0.24}.get(args.command, 0.25)
+    frames: list[dict[str, object]] = []
+
+    def handle(path: Path, pixels: Pixels) -> None:
+        refuse_overwriting(picture, path)
+        found = _timed(path, lambda: network.detect(pixels, thresh, 0.4 if args.command == "yolo test" else 0.45))
+        for d in sorted(found, key=lambda d: d.box[0]):
+            x0, y0, x1, y1 = d.box
+            where = f"\t(left_x: {x0:4.0f}   top_y: {y0:4.0f}   width: {x1 - x0:4.0f}   height: {y1 - y0:4.0f})"
+            show(f"{d.name}: {d.score:.0%}{where * args.ext_output}")
+        save_picture(draw_detections(pixels, found), picture)
+        if args.out:
+            objects = [_object(d, pixels.shape[1], pixels.shape[0]) for d in found]
+            frames.append({"frame_id": len(frames) + 1, "filename": str(path), "objects": objects})
+
+    status = _each_image(args, handle)
+    if args.out:
+        write_text(args.out, json.dumps(frames, indent=1))
+    return status
+
+
+def predict(args: Namespace) -> int:
+    network, source = network_for(args), open_source(args.data)
+    top = args.t or (source.section.int("top", 1) if isinstance(source, DataFile) else 1)
+
+    def handle(path: Path, pixels: Pixels) -> None:
+        for guess in _timed(path, lambda: network.classify(pixels, top)):
+            show(f"{guess.name}: {guess.score:f}")
+
+    return _each_image(args, handle)
+
+
+def demo(args: Namespace) -> None:
+    require("av", "Video")
+    source = args.image or Path(f"/dev/video{args.c or 0}")
+    refuse_overwriting(args.out_filename, source, args.data, args.cfg, args.weights)
+    play(network_for(args), source, args.out_filename, args.thresh, None, as_json=True)
+
+
+def calc_anchors(args: Namespace) -> None:
+    anchors(args.data, num=args.num_of_clusters or 5, width=args.width, height=args.height, resize=args.resize)
+
+
+def train(args: Namespace) -> int:
+    """Like Darknet, continues from whole weights that have seen images, unless -clear is given."""
+    architecture, average = Architecture(args.cfg), None
+    file = WeightsFile(args.weights, architecture, partial=True) if args.weights else None
+    whole = file is not None and file.layer_count == len(architecture.layers)
+    resume = bool(file and whole and file.header.seen and not args.clear)
+    if resume:
+        say(f"{args.weights} has been trained, so the schedule goes on from there. -clear starts it again.")
+
+    def on_step(status: loop.Status) -> None:
+        nonlocal average
+        (step, rate, _), loss, batch = status.result, status.result.loss, architecture.recipe.batch
+        average = loss if average is None else 0.9 * average + 0.1 * loss
+        timing = f"{batch / status.images_per_second:f} seconds, {step * batch} images, {status.seconds_left / 3600:f}"
+        show(f" {step}: {loss:f}, {average:f} avg loss, {rate:f} rate, {timing} hours left")
+
+    keep_every = 1000 if architecture.recipe.schedule.max_batches <= 10_000 else 10_000
+    options = {"data": args.data, "device": args.device, "resize": args.resize, "keep_every": keep_every}
+    try:
+        final = loop.train(args.cfg, args.weights, on_step=on_step, resume=resume, overwrite=args.clear, **options)
+    except loop.Interrupted as stop:
+        return stop.exit_status
+    say(f"Saving weights to {final}")
+    return 0

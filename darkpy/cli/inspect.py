@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from darkpy.cli import options
+from darkpy.cli.terminal import say, show
+
+
+def inspect(
+    cfg: options.Cfg,
+    weights: options.Weights,
+    image: Annotated[Path, typer.Argument(metavar="IMAGE")],
+    html: Annotated[Path | None, typer.Option(help="Also write a page with feature maps and the grid.")] = None,
+    truth: Annotated[
+        Path | None, typer.Option(help="The image's .txt or .xml labels, for the loss and gradients.")
+    ] = None,
+    names: options.Names = None,
+    thresh: options.Thresh = None,
+    nms: options.Nms = None,
+    resize: options.Resize = None,
+    device: options.Device = "auto",
+    precision: options.Precision = "fp32",
+    threads: options.Threads = None,
+) -> None:
+    """Show what each layer makes of an image, and diagnose the usual faults."""
+    from darkpy.debug.diagnose import diagnose
+    from darkpy.debug.report import report
+    from darkpy.formats.files import write_text
+    from darkpy.model import load
+
+    options.refuse_overwriting(html, cfg, weights, image, truth, names)
+    network = load(cfg, weights, names, device, precision, threads=threads, resize=resize)
+    if network.is_detector:
+        network.limits(thresh, nms)
+    say(f"Running on {network.device}.")
+    trace = network.trace(image, truth)
+    symptoms = diagnose(network, trace, thresh)
+    show(f"{trace}\n")
+    for layer, text in symptoms:
+        show(f"{network.layers[layer].title}: {text}")
+    if not symptoms:
+        show("No NaN, dead layer, exploding value or constant output.")
+    if html:
+        files = {"image": str(image), "cfg": str(cfg), "weights": str(weights)}
+        write_text(html, report(network, trace, symptoms, files, thresh, nms))
+        say(f"Wrote {html}.")

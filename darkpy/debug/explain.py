@@ -1,0 +1,156 @@
+"""Why a detector's head did what it did. The numbers are those that its own kernels computed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy.backends.base import Floats
+from darkpy.backends.cpu import CpuBackend
+from darkpy.errors import DarkpyError
+from darkpy.layers import Detector
+
+
+class HeadGrid(NamedTuple):
+    layer: int
+    rows: int
+    columns: int
+    num: int
+
+
+class Place(NamedTuple):
+    """One box of one cell."""
+
+    head: int
+    row: int
+    column: int
+    box: int
+
+    def __str__(self) -> str:
+        return f"box {self.box} of cell ({self.row}, {self.column})" + f" of head {self.head}" * (self.head > 0)
+
+
+@dataclass(repr=False)
+class BoxStory:
+    place: Place
+    box: tuple[float, ...]  # centre and size, in fractions of the input
+    name: str
+    score: float
+    threshold: float
+    suppressed_by: Place | None
+    rival_score: float | None
+
+    @property
+    def kept(self) -> bool:
+        return self.score > self.threshold and self.suppressed_by is None
+
+    @property
+    def fate(self) -> str:
+        if self.suppressed_by:
+            return f"suppressed by {self.suppressed_by}, which scores {self.rival_score:.3f}"
+        return "kept" if self.kept else f"not above the threshold of {self.threshold:g}"
+
+    def __repr__(self) -> str:
+        where = "centre ({:.3f}, {:.3f}), size {:.3f} x {:.3f}".format(*self.box)
+        return f"{self.place}: {self.name} {self.score:.3f}, {where}: {self.fate}"
+
+
+@dataclass(repr=False)
+class CellStory:
+    boxes: list[BoxStory]
+    responsible: dict[int, float]  # each box that answers for an object, with its IoU. YOLOv1 has at most one
+    terms: dict[str, float]  # of the loss; empty without a truth
+
+    @property
+    def verdict(self) -> list[str]:
+        if not self.terms:
+            return []
+        duties = [f"box {box} is responsible, with an IoU of {iou:.3f}" for box, iou in self.responsible.items()]
+        terms = " + ".join(f"{name} {value:.4g}" for name, value in self.terms.items())
+        return [*(duties or ["no box here answers for an object"]), f"loss {sum(self.terms.values()):.4g} = {terms}"]
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(repr, self.boxes), *self.verdict])
+
+
+@dataclass
+class Guesses:
+    """Every box of every head before suppression, in the order of `candidates`."""
+
+    grids: list[HeadGrid]
+    names: list[str]
+    limits: tuple[float, ...]  # the head's threshold, NMS IoU and distance power
+    boxes: Floats  # [N, count, 4]
+    scores: Floats  # [N, classes, count]
+    match: Floats | None  # [N, count]
+    terms: Floats | None  # [N, cells, 5]
+
+    def places(self) -> list[Place]:
+        return [Place(head, *where) for head, grid in enumerate(self.grids) for where in np.ndindex(grid[1:])]
+
+    def beaten_by(self, image: int, threshold: float, max_iou: float) -> NDArray[np.int32]:
+        """[classes, count]: the box that suppresses each, or -1."""
+        scores = np.array(self.scores[image : image + 1])
+        rivals, boxes = np.full(scores.shape, -1, np.int32), np.array(self.boxes[image])
+        CpuBackend().suppress(boxes, scores, threshold, max_iou, self.limits[2], rivals)
+        return rivals.reshape(scores.shape[1:])
+
+    def stories(
+        self,
+        indices: range,
+        image: int,
+        class_id: int | None = None,
+        thresh: float | None = None,
+        nms: float | None = None,
+    ) -> list[BoxStory]:
+        thresh, places, scores = self.limits[0] if thresh is None else thresh, self.places(), self.scores[image]
+        rivals, stories = self.beaten_by(image, thresh, self.limits[1] if nms is None else nms), []
+        for i in indices:
+            c = int(scores[:, i].argmax()) if class_id is None else class_id
+            rival = (None, None) if rivals[c, i] < 0 else (places[rivals[c, i]], float(scores[c, rivals[c, i]]))
+            stories.append(
+                BoxStory(
+                    places[i], tuple(self.boxes[image, i].tolist()), self.names[c], float(scores[c, i]), thresh, *rival
+                )
+            )
+        return stories
+
+    def _locate(self, place: Place, image: int) -> tuple[int, int]:
+        """The cell's and the box's index among all."""
+        if not (0 <= image < len(self.boxes) and 0 <= place.head < len(self.grids)):
+            raise DarkpyError(f"this trace has {len(self.boxes)} images and {len(self.grids)} heads")
+        _, rows, columns, num = self.grids[place.head]
+        if not (0 <= place.row < rows and 0 <= place.column < columns and 0 <= place.box < num):
+            raise DarkpyError(f"there is no {place}: the grid has {rows} rows and {columns} columns of {num} boxes")
+        earlier, cell = self.grids[: place.head], place.row * columns + place.column
+        cells, boxes = sum(g.rows * g.columns for g in earlier), sum(g.rows * g.columns * g.num for g in earlier)
+        return cells + cell, boxes + cell * num + place.box
+
+    def box(
+        self,
+        row: int,
+        column: int,
+        box: int,
+        image: int,
+        head: int,
+        class_id: int | None,
+        thresh: float | None,
+        nms: float | None,
+    ) -> BoxStory:
+        _, index = self._locate(Place(head, row, column, box), image)
+        if class_id is not None and not 0 <= class_id < len(self.names):
+            raise DarkpyError(f"there is no class {class_id}: the network has {len(self.names)}")
+        return self.stories(range(index, index + 1), image, class_id, thresh, nms)[0]
+
+    def cell(self, row: int, column: int, image: int, head: int, known: list[BoxStory] | None = None) -> CellStory:
+        """`known` is the stories of all boxes, where the caller has them."""
+        cell, first = self._locate(Place(head, row, column, 0), image)
+        last = first + self.grids[head].num
+        boxes = known[first:last] if known else self.stories(range(first, last), image)
+        if self.match is None or self.terms is None:
+            return CellStory(boxes, {}, {})
+        responsible = {box: iou for box, iou in enumerate(self.match[image, first:last].tolist()) if iou >= 0}
+        return CellStory(
+            boxes, responsible, dict(zip(Detector.loss_terms, self.terms[image, cell].tolist(), strict=True))
+        )

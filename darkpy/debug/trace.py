@@ -1,0 +1,156 @@
+"""What one pass computed, layer by layer. A trace is plain arrays, and needs no network or device."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from darkpy.debug.explain import BoxStory, CellStory, Guesses, HeadGrid
+from darkpy.debug.table import Table, Tabular
+from darkpy.debug.values import Values, statistics
+from darkpy.errors import DarkpyError
+from darkpy.formats.files import PathLike, explained, replacing
+
+TRACE_VERSION = 1
+TENSORS = ("input", "before_activation", "output", "grad")
+
+
+@dataclass(repr=False)
+class LayerTrace(Tabular):
+    """Tensors are [N, C, H, W]."""
+
+    index: int
+    kind: str
+    where: str  # the cfg and line
+    input: Values  # of its first source
+    output: Values
+    before_activation: Values | None = None
+    grad: Values | None = None  # of the loss, by the output. A head's is by its input: Darknet's delta, negated
+    param_grads: dict[str, Values] = field(default_factory=dict)  # summed over the batch, in Darknet's shapes
+
+    @property
+    def title(self) -> str:
+        return f"layer {self.index}, [{self.kind}] at {self.where}"
+
+    def tensors(self) -> dict[str, Values]:
+        own = {name: values for name in TENSORS if (values := getattr(self, name)) is not None}
+        return own | {f"grad of {name}": values for name, values in self.param_grads.items()}
+
+    def table(self) -> Table:
+        return Table([(f"layer {self.index}", f"[{self.kind}] at {self.where}"), *self.tensors().items()], "<<")
+
+
+@dataclass(repr=False)
+class Trace(Tabular):
+    """Indexed by Darknet's layer numbers."""
+
+    layer_count: int
+    layers: dict[int, LayerTrace]
+    input: Values
+    outputs: tuple[Values, ...]  # as `forward` gives them
+    input_grad: Values | None = None
+    loss_terms: dict[str, float] = field(default_factory=dict)  # summed over the batch
+    guesses: Guesses | None = None  # a detector's
+
+    def __getitem__(self, index: int) -> LayerTrace:
+        if not -self.layer_count <= index < self.layer_count:
+            raise DarkpyError(f"there is no layer {index}: the network has layers 0 to {self.layer_count - 1}")
+        if index % self.layer_count not in self.layers:
+            raise DarkpyError(f"layer {index} was not kept, or was fused away. This trace has {list(self.layers)}.")
+        return self.layers[index % self.layer_count]
+
+    def __iter__(self) -> Iterator[LayerTrace]:
+        return iter(self.layers.values())
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    @property
+    def loss(self) -> float | None:
+        return sum(self.loss_terms.values()) if self.loss_terms else None
+
+    def explain_cell(self, row: int, column: int, image: int = 0, head: int = 0) -> CellStory:
+        """The cell's boxes and, with a truth, which is responsible, its IoU and the five terms of the loss."""
+        return self._guesses().cell(row, column, image, head)
+
+    def explain_box(
+        self,
+        row: int,
+        column: int,
+        box: int,
+        image: int = 0,
+        head: int = 0,
+        *,
+        class_id: int | None = None,
+        thresh: float | None = None,
+        nms: float | None = None,
+    ) -> BoxStory:
+        """The box's score for a class, by default its best, and whether it is kept, too weak, or suppressed."""
+        return self._guesses().box(row, column, box, image, head, class_id, thresh, nms)
+
+    def _guesses(self) -> Guesses:
+        if self.guesses is None:
+            raise DarkpyError("this trace is not of a detector")
+        return self.guesses
+
+    def table(self) -> Table:
+        backward = bool(self.loss_terms)
+        rows: list[list[object]] = [["", "layer", "output", "min", "max", "mean", "deviation", "zeros", "NaN"]]
+        rows[0] += ["grad norm"] * backward
+        for layer in self:
+            s = statistics(layer.output)
+            rows.append([layer.index, layer.kind, list(layer.output.shape), *(f"{v:.3g}" for v in s[:4])])
+            rows[-1] += [f"{s.zeros:.0%}", s.nans + s.infinities]
+            rows[-1] += ["" if layer.grad is None else f"{np.linalg.norm(layer.grad.astype(float)):.3g}"] * backward
+        terms = " + ".join(f"{name} {value:.4g}" for name, value in self.loss_terms.items())
+        return Table(rows, "><<" + ">" * (len(rows[0]) - 3), f"loss {self.loss:.4g} = {terms}" if backward else "")
+
+    def save(self, path: PathLike) -> None:
+        """An .npz with no pickle. docs/formats.md has its layout."""
+        arrays: dict[str, Any] = {"input": self.input, "input_grad": self.input_grad}
+        arrays |= {f"outputs/{i}": values for i, values in enumerate(self.outputs)}
+        arrays |= {f"{layer.index}/{name}": values for layer in self for name, values in layer.tensors().items()}
+        about: dict[str, Any] = {
+            "version": TRACE_VERSION,
+            "layer_count": self.layer_count,
+            "layers": [[layer.index, layer.kind, layer.where] for layer in self],
+            "loss_terms": self.loss_terms,
+        }
+        if g := self.guesses:
+            about["detector"] = {"grids": g.grids, "names": g.names, "limits": g.limits}
+            arrays |= {"boxes": g.boxes, "scores": g.scores, "match": g.match, "terms": g.terms}
+        arrays["about"] = json.dumps(about)
+        with replacing(path) as file:
+            np.savez(file, **{key: values for key, values in arrays.items() if values is not None})
+
+    @staticmethod
+    def load(path: PathLike) -> "Trace":
+        try:
+            with explained(path, "read"), open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+                about = json.loads(archive["about"].item())
+                if about["version"] != TRACE_VERSION:
+                    raise DarkpyError(f"{path}: has format version {about['version']}, which needs a newer darkpy")
+                return _assemble(about, {key: archive[key].view(Values) for key in archive.files if key != "about"})
+        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError) as error:
+            raise DarkpyError(f"{path}: is damaged, or is not a darkpy trace") from error
+
+
+def _assemble(about: dict[str, Any], arrays: dict[str, Any]) -> Trace:
+    def under(prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): values for key, values in arrays.items() if key.startswith(prefix)}
+
+    layers = {}
+    for index, kind, where in about["layers"]:
+        own = {name: values for name, values in under(f"{index}/").items() if name in TENSORS}
+        layers[index] = LayerTrace(index, kind, where, **own, param_grads=under(f"{index}/grad of "))
+    outputs = tuple(under("outputs/").values())
+    trace = Trace(about["layer_count"], layers, arrays["input"], outputs, arrays.get("input_grad"), about["loss_terms"])
+    if detector := about.get("detector"):
+        grids, rest = [HeadGrid(*grid) for grid in detector["grids"]], (arrays.get("match"), arrays.get("terms"))
+        trace.guesses = Guesses(
+            grids, detector["names"], tuple(detector["limits"]), arrays["boxes"], arrays["scores"], *rest
+        )
+    return trace

@@ -1,0 +1,62 @@
+"""The ways in which a user can say what is in an image, turned into a head's own layout."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from darkpy.backends.base import Floats, Piece
+from darkpy.errors import DarkpyError, suggestion
+from darkpy.formats.labels import read_darknet_labels, read_voc_labels
+from darkpy.layers import Detector
+from darkpy.network import Network
+
+
+def encode_truth(network: Network, truth: Any, pieces: list[Piece | None], single: bool) -> Floats:
+    """`pieces` has each image's place in the input, where it came as an image. `single` is one image, not in a list."""
+    head, batch = network.architecture.head, len(pieces)
+    if head is None:
+        raise network.layers[-1].section.error("has no loss, so there is nothing to compare a truth with")
+    if isinstance(truth, np.ndarray) and truth.size == batch * head.truth_size and truth.shape[-1] != 5:  # not rows
+        return truth.astype(np.float32).reshape(batch, -1)
+    truths = [truth] if single else truth
+    if isinstance(truths, str) or not hasattr(truths, "__len__") or len(truths) != batch:
+        raise DarkpyError(f"truth needs one entry for each of the {batch} images, or {head.truth_size} values for each")
+    if isinstance(head, Detector):
+        return np.stack(
+            [_objects(network, head, one, piece).ravel() for one, piece in zip(truths, pieces, strict=True)]
+        )
+    return np.stack([np.arange(head.classes) == _class_id(network, one) for one in truths]).astype(np.float32)
+
+
+def _class_id(network: Network, kind: Any) -> int:
+    if isinstance(kind, str):
+        if kind not in network.names:
+            raise DarkpyError(f"{kind} is not one of the network's classes. {suggestion(kind, network.names)}")
+        return network.names.index(kind)
+    if np.ndim(kind) or kind not in range(network.architecture.classes):
+        raise DarkpyError(f"the class is {kind}, but the range is 0 to {network.architecture.classes - 1}")
+    return int(kind)
+
+
+def _objects(network: Network, head: Detector, truth: Any, piece: Piece | None) -> Floats:
+    shape = network.architecture.input_shape
+    if isinstance(truth, str | os.PathLike):
+        path, (height, width, _) = Path(truth), piece.pixels.shape if piece else shape
+        found = read_voc_labels(path, width, height) if path.suffix.lower() == ".xml" else read_darknet_labels(path)
+        if found.errors:
+            raise DarkpyError(found.errors[0])
+        objects = [(label.kind, label.corners) for label in found.labels if not label.difficult]
+    else:
+        try:
+            objects = [(kind, (x - w / 2, y - h / 2, x + w / 2, y + h / 2)) for kind, x, y, w, h in truth]
+        except (TypeError, ValueError):
+            raise DarkpyError("an image's truth is a label file, or rows of (class, x, y, width, height)") from None
+    corners = np.array([box for _, box in objects], float).reshape(-1, 2, 2)
+    if not (abs(corners - 0.5) < 1.5).all():
+        raise DarkpyError("a truth's x, y, width and height are fractions of the image, from 0 to 1")
+    if piece:
+        corners = (corners.clip(0, 1) * piece.patch[2:] + piece.patch[:2]) / (shape.width, shape.height)
+    classes = np.array([_class_id(network, kind) for kind, _ in objects], np.int64)
+    return head.encode(corners.reshape(-1, 4).astype(np.float32), classes)

@@ -1,0 +1,146 @@
+"""The heads that predict from anchor boxes. kernels/common/anchors.h has the layout and the loss."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from darkpy.backends.base import Anchors, Backend, Floats, Tensor
+from darkpy.backends.structs import Anchored
+from darkpy.formats.cfg import MAX_FLOAT, Section
+from darkpy.layers.base import Buffers, Layer, Shape
+from darkpy.layers.detector import Detector
+
+BOX_LOSSES = ("mse", "iou", "giou", "diou", "ciou")  # in the order of BoxLoss in overlap_loss.h
+MOST_TRUTHS = 200  # in one image, unless `max` is larger
+
+
+class AnchoredHead(Detector):
+    flat_input = False
+    options: Anchored
+    sizes: Floats  # the anchors, as fractions of the input
+
+    def __init__(self, section: Section, index: int, input_shape: Shape, masked: bool) -> None:
+        super().__init__(section, index, input_shape)
+        self.classes, self.total = section.int("classes", 20), section.int("num", 1)
+        self.mask = (masked and section.ints("mask")) or list(range(min(self.total, input_shape.channels)))
+        self.anchors = section.floats("anchors") or [0.5] * 2 * min(self.total, 1000)
+        if len(self.anchors) != 2 * self.total or min(self.anchors) <= 0:
+            count = f"{2 * self.total} positive numbers for num={self.total}, and has {len(self.anchors)}"
+            raise section.error(f"needs anchors= to be {count}", "anchors")
+        if not all(0 <= anchor < self.total for anchor in self.mask):
+            raise section.error(f"has a mask outside its anchors, which are numbered 0 to {self.total - 1}", "mask")
+        self.rows, self.columns, self.num = input_shape.height, input_shape.width, len(self.mask)
+        self.most_truths = min(max(MOST_TRUTHS, section.int("max", 1)), 10_000)
+        self.multi_scale = section.float("random", 0) > 0
+        self.output_shape, self.truth_size = input_shape, 5 * self.most_truths
+        self.details = f"{self.num} anchors, {self.classes} classes"
+
+    def connect(self, earlier: Sequence[Layer], network_input: Shape) -> None:
+        found, needed = self.input_shape.channels, self.num * (5 + self.classes)
+        if found != needed:
+            source = earlier[-1].section if earlier else self.section
+            raise source.error(
+                f"has filters={found}, but [{self.section.kind}] needs {needed}\n"
+                f"  anchors in use * (5 + classes) = {self.num} * (5 + {self.classes})\nSet filters={needed}.",
+                "filters",
+            )
+        unit = self.input_shape if self.options.region else network_input  # cells for [region], pixels for [yolo]
+        self.sizes = (np.reshape(self.anchors, (-1, 2)) / (unit.width, unit.height)).astype(np.float32)
+        self._on_device: tuple[Backend, Tensor, Tensor] | None = None
+
+    def _anchors(self, ops: Backend) -> Anchors:
+        if self._on_device is None or self._on_device[0] is not ops:
+            self._on_device = ops, ops.upload(self.sizes), ops.upload(np.array(self.mask, np.int32))
+        return Anchors(self.options, *self._on_device[1:])
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        ops.anchored_forward(b.x, self.options, b.y)
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.training and b.dx is not None and b.loss is not None
+        truth, clock = b.training.truth, b.training.clock
+        ops.anchored_loss(b.x, b.y, truth, self._anchors(ops), clock, b.dx, b.loss, self.match(ops, b))
+
+    def decode(self, ops: Backend, y: Tensor, first: int, boxes: Tensor, scores: Tensor) -> None:
+        ops.anchored_decode(y, self._anchors(ops), first, boxes, scores)
+
+    def encode(self, corners: Floats, classes: NDArray[np.int64]) -> Floats:
+        """Rows of x, y, width, height and class, then zeros."""
+        start, end = corners.clip(0, 1)[:, :2], corners.clip(0, 1)[:, 2:]
+        rows = np.c_[(start + end) / 2, end - start, classes][(end - start).min(axis=1) >= self.smallest_box]
+        truth = np.zeros((self.most_truths, 5), np.float32)
+        truth[: len(rows)] = rows[: self.most_truths]
+        return truth
+
+    def objects(self, truth: Floats) -> Floats:
+        rows = truth.reshape(-1, 5)
+        return rows[np.logical_and.accumulate(rows[:, 2] > 0)]
+
+    def starting_biases(self, corners: Floats, classes: NDArray[np.int64]) -> Floats:
+        """Objectness starts near 0.02, not 0.5, or the thousands of empty boxes would swamp the first steps."""
+        shares = (np.bincount(classes, minlength=self.classes) + 1) / (len(classes) + self.classes + 1)
+        odds = np.log(shares if self.options.softmax else shares / (1 - shares))
+        return np.tile([0, 0, 0, 0, math.log(0.02), *odds], self.num).astype(np.float32)
+
+
+class Region(AnchoredHead):
+    """[region]: YOLOv2's head. Its anchors are measured in cells."""
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        section.refuse(tree=0, map=0, coords=4, background=0, log=0, sqrt=0, focal_loss=0, classfix=0)
+        section.ignore("absolute", "mask_scale")
+        super().__init__(section, index, input_shape, masked=False)
+        self.options = Anchored(
+            *(self.rows, self.columns, self.num, self.total, self.classes, self.most_truths),
+            region=True,
+            softmax=section.flag("softmax"),
+            new_coords=False,
+            match_anchors=section.flag("bias_match"),
+            rescore=section.flag("rescore"),
+            box_loss=0,
+            scale_xy=1,
+            ignore_iou=section.float("thresh", 0.5),
+            also_iou=MAX_FLOAT,
+            truth_iou=MAX_FLOAT,
+            coord_scale=section.float("coord_scale", 1),
+            object_scale=section.float("object_scale", 1),
+            noobject_scale=section.float("noobject_scale", 1),
+            class_scale=section.float("class_scale", 1),
+            max_delta=MAX_FLOAT,
+        )
+
+
+class Yolo(AnchoredHead):
+    """[yolo]: the head of YOLOv3 and later, one for each scale. Its anchors are measured in pixels of the input."""
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        section.refuse(map=0, embedding_layer=999999)
+        section.ignore("cls_normalizer", "show_details")  # without counters_per_class, the first does nothing
+        section.refuse_in_training(counters_per_class=0, focal_loss=0, label_smooth_eps=0, objectness_smooth=0)
+        super().__init__(section, index, input_shape, masked=True)
+        box_loss = BOX_LOSSES.index(section.choice("iou_loss", "mse", BOX_LOSSES))
+        section.choice("iou_thresh_kind", "iou", ["iou"])
+        objectness = section.float("obj_normalizer", 1)
+        self.options = Anchored(
+            *(self.rows, self.columns, self.num, self.total, self.classes, self.most_truths),
+            region=False,
+            softmax=False,
+            new_coords=section.flag("new_coords"),
+            match_anchors=True,
+            rescore=False,
+            box_loss=box_loss,
+            scale_xy=section.float("scale_x_y", 1, low=0.1),
+            ignore_iou=section.float("ignore_thresh", 0.5),
+            also_iou=section.float("iou_thresh", 1),
+            truth_iou=section.float("truth_thresh", 1),
+            coord_scale=section.float("iou_normalizer", 0.75 if box_loss else 1),
+            object_scale=objectness,
+            noobject_scale=objectness,
+            class_scale=1,
+            max_delta=section.float("max_delta", MAX_FLOAT),
+        )
+        self.zoom = section.float("resize", 1, low=0.1, high=10)
+        powers = {"default": 0, "greedynms": 0.6, "diounms": section.float("beta_nms", 0.6)}
+        self.distance_power = powers[section.choice("nms_kind", "default", powers)]

@@ -1,0 +1,38 @@
+"""What [shortcut] and [scale_channels] share: a second source, and an activation."""
+
+from collections.abc import Sequence
+
+from darkpy.backends.base import Backend, Finish, Tensor
+from darkpy.backends.structs import Activation
+from darkpy.layers.base import Buffers, Layer, Shape
+
+
+class Combining(Layer):
+    activation: Activation
+
+    def connect(self, earlier: Sequence[Layer], network_input: Shape) -> None:
+        numbers = self.section.ints("from")
+        if len(numbers) != 1:
+            raise self.section.error("needs from= with one layer", "from")
+        other = self.earlier_layer("from", numbers[0], earlier)
+        self.sources, self.other_shape = [self.index - 1, other.index], other.output_shape
+        self.activation, self.details = self.read_activation("linear"), f"from {other.index}"
+
+    def combine(self, ops: Backend, x: Tensor, other: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def combine_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
+        raise NotImplementedError
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        linear = self.activation == Activation.linear
+        z = b.keep(ops, "z", b.y.shape) if b.training and not linear else b.y
+        self.combine(ops, b.xs[0], b.xs[1], z)
+        if not linear:
+            ops.activate(z, Finish(None, None, self.activation), b.y)
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.dy is not None
+        if self.activation != Activation.linear:
+            ops.activate_backward(b.kept["z"], b.dy, Finish(None, None, self.activation))
+        self.combine_backward(ops, b, b.dy)

@@ -1,0 +1,87 @@
+"""Sections that users write in Python. They see arrays in Darknet's order, [N, C, H, W]."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from darkpy.backends.base import Backend, Tensor
+from darkpy.errors import DarkpyError
+from darkpy.formats.cfg import ALIASES, Section
+from darkpy.layers import KINDS
+from darkpy.layers.base import Buffers, Layer, Shape, in_darknet_order
+from darkpy.layers.params import Param
+
+Arrays = Mapping[str, Any]
+
+
+class CustomLayer(Layer):
+    """Override `setup`, `compute` and `gradients`.
+
+    The arrays are NumPy's, even on a GPU, unless `wants_cupy` is set. Then on a GPU they are contiguous CuPy arrays,
+    ready for a RawKernel.
+    """
+
+    wants_cupy = False
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        super().__init__(section, index, input_shape)
+        channels, height, width = self.setup(section, input_shape.darknet) or input_shape.darknet
+        self.output_shape = Shape(height, width, channels)
+
+    def setup(self, section: Section, shape: tuple[int, int, int]) -> tuple[int, int, int] | None:
+        """Reads options and calls `add_param`. Returns the output's (C, H, W), if it differs from the input's."""
+        return None
+
+    def add_param(
+        self, name: str, shape: tuple[int, ...], start: float = 0, spread: float = 0, decays: bool = False
+    ) -> None:
+        """An array that is trained, and stored in weights files in the order of these calls."""
+        self.params.specs[name] = Param(shape, shape, start=start, spread=spread, decays=decays)
+
+    def compute(self, x: Any, params: Arrays) -> Any:
+        raise NotImplementedError
+
+    def gradients(self, x: Any, dy: Any, params: Arrays) -> tuple[Any, Arrays]:
+        """The gradient of x, and that of each array by name, summed over the batch."""
+        raise self.section.error("has no gradients() method, so it cannot be trained through")
+
+    def _give(self, ops: Backend, tensor: Tensor, shape: Shape | None = None) -> Any:
+        if shape:
+            tensor = in_darknet_order(ops, tensor, shape)
+        return ops.export(tensor, like=tensor if self.wants_cupy else np.empty(0))
+
+    def _take(self, ops: Backend, values: Any, shape: tuple[int, ...], what: str) -> Tensor:
+        if getattr(values, "shape", None) != shape:
+            raise self.section.error(f"gave {what} of shape {getattr(values, 'shape', None)}, but it needs {shape}")
+        return ops.borrow(values.astype(np.float32, copy=False))
+
+    def _arrays(self, ops: Backend) -> Arrays:
+        return {name: self._give(ops, tensor) for name, tensor in self.params.tensors.items()}
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        shape, y = self.output_shape, self.compute(self._give(ops, b.x, self.input_shape), self._arrays(ops))
+        ops.transpose(
+            self._take(ops, y, (b.y.shape[0], *shape.darknet), "an output"), shape.channels, shape.pixels, b.y
+        )
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.dy is not None
+        shape, x = self.input_shape, self._give(ops, b.x, self.input_shape)
+        dx, grads = self.gradients(x, self._give(ops, b.dy, self.output_shape), self._arrays(ops))
+        if b.dx is not None:
+            ops.transpose(self._take(ops, dx, x.shape, "a gradient"), shape.channels, shape.pixels, b.dx)
+        for name, total in b.grads.items():
+            ops.add(self._take(ops, grads.get(name), total.shape, f"a gradient for {name}"), add_to=total)
+
+
+def register(name: str) -> Callable[[type[CustomLayer]], type[CustomLayer]]:
+    """A class decorator that makes [name] a section of cfg files. Registering again replaces the earlier class."""
+    if name == "net" or name in ALIASES or not issubclass(KINDS.get(name, CustomLayer), CustomLayer):
+        raise DarkpyError(f"[{name}] is one of darkpy's own sections. Choose another name.")
+
+    def add(kind: type[CustomLayer]) -> type[CustomLayer]:
+        KINDS[name] = kind
+        return kind
+
+    return add

@@ -1,0 +1,25 @@
+from darkpy.backends.base import Backend
+from darkpy.formats.cfg import Section
+from darkpy.layers.base import Buffers, Layer, Shape, SizeMismatch
+
+
+class Reorg(Layer):
+    """[reorg]: YOLOv2's shuffle of pixels into channels. The order is Darknet's own, and is not space-to-depth."""
+
+    def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
+        super().__init__(section, index, input_shape)
+        section.refuse(reverse=0, flatten=0, extra=0)
+        stride = self.stride = section.int("stride", 1)
+        height, width, channels = input_shape
+        if height % stride or width % stride or channels % stride**2:
+            needs = f"sides that {stride} divides, and channels that {stride**2} divides"
+            raise SizeMismatch(section.error(f"needs {needs}, but is given {input_shape}."))
+        self.output_shape = Shape(height // stride, width // stride, channels * stride**2)
+        self.details = f"/{stride}"
+
+    def forward(self, ops: Backend, b: Buffers) -> None:
+        ops.reorg(b.x, self.stride, b.y)
+
+    def backward(self, ops: Backend, b: Buffers) -> None:
+        assert b.dy is not None and b.dx is not None
+        ops.reorg(b.dy, self.stride, b.dx, backward=True)

@@ -1,0 +1,26 @@
+from collections.abc import Sequence
+
+from darkpy.backends.base import Backend, Tensor
+from darkpy.layers.base import Buffers, Layer, Shape
+from darkpy.layers.combining import Combining
+
+
+class ScaleChannels(Combining):
+    """[scale_channels]: an earlier layer times the one before, which has a value for each channel or each pixel."""
+
+    def connect(self, earlier: Sequence[Layer], network_input: Shape) -> None:
+        super().connect(earlier, network_input)
+        self.per_pixel, self.output_shape = self.section.flag("scale_wh"), self.other_shape
+        needed = self.other_shape._replace(channels=1) if self.per_pixel else Shape(1, 1, self.other_shape.channels)
+        if self.input_shape != needed:
+            raise self.section.error(f"needs {needed} scales for {self.other_shape}, but is given {self.input_shape}")
+
+    def combine(self, ops: Backend, x: Tensor, other: Tensor, out: Tensor) -> None:
+        ops.scale_channels(other, x, self.per_pixel, out)
+
+    def combine_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
+        (scales, other), (dscales, dother) = b.xs, b.dxs
+        if dscales is not None:
+            ops.scale_channels_backward(other, dz, self.per_pixel, dscales)
+        if dother is not None:
+            ops.scale_channels(dz, scales, self.per_pixel, dother)
