@@ -110,7 +110,7 @@ def _input_shape(net: Section) -> Shape:
     inputs = net.int("inputs", 0, low=0)
     net.ignore("time_steps")  # only recurrent layers read it
     if not shape.size and not inputs:
-        raise net.error("needs width, height and channels")
+        raise net.error("needs width, height and channels, in lower case")
     if max(shape.size, inputs) > MAX_VALUES:
         raise net.error(f"has an input of more than {MAX_VALUES:,} values, which is the limit")
     return shape if shape.size else Shape(1, 1, inputs)

@@ -179,6 +179,12 @@ def test_a_bad_annotation_names_its_cause(xml, message):
         read("set")
 
 
+def test_names_that_look_the_same_are_one_class():
+    put("set/a.jpg", blank())
+    put("set/a.xml", voc_xml([voc_object(name, 1, 1, 5, 5) for name in ("caf\u00e9 noir", "cafe\u0301\u00a0noir")]))
+    assert read("set").names == ["café noir"]
+
+
 def test_a_phone_photo_is_upright_in_training():
     exif = Image.Exif()
     exif[0x0112] = 6

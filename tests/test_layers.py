@@ -1,11 +1,15 @@
 """Each layer's two passes against a float64 reference and its numerical gradient, on every back end."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
 from helpers import assert_close, network_on, random_truth, seeded_weights, write_cfg
+
+from darkpy.formats.files import packaged
 
 
 def train_pass(net, x, truth):
@@ -231,3 +235,11 @@ def test_overlap_losses_have_their_true_gradients(ops, rng, kind, new_coords):
     trace = net.trace(np.float32(x).reshape(1, 12, 2, 3), [[(0, *truth) for truth in truths]])
     assert_close(trace.loss_terms["size"], loss())
     assert_close(trace[0].grad.reshape(x.shape)[:, :, :4], reference.numerical_gradient(loss, x)[:, :, :4])
+
+
+def test_the_code_that_the_docs_quote_is_there():
+    page = (Path(__file__).parents[1] / "docs/yolov1.md").read_text()
+    source = "".join(path.read_text() for path in packaged("kernels").glob("common/*.h"))
+    blocks = re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)
+    quotes = [*re.findall(r"`(pull\(.*?)`", page), *(line.strip() for block in blocks for line in block.splitlines())]
+    assert len(quotes) > 5 and [quote for quote in quotes if quote not in source] == []

@@ -1,5 +1,6 @@
 """The `darkpy` command."""
 
+import io
 import logging
 import os
 import sys
@@ -59,6 +60,8 @@ def darkpy(version: Annotated[bool, typer.Option("--version", help="Print the ve
 def main() -> None:
     # NumPy only does bookkeeping here. Its idle BLAS threads would spin on the cores that our kernels need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the terminal's encoding lacks
     log.handlers = [Notices()]
     log.setLevel(logging.INFO)
     try:

@@ -11,6 +11,7 @@ from darkpy.data.dataset import Dataset, Sample
 from darkpy.errors import DarkpyError, suggestion
 from darkpy.formats.images import check_whole, read_size
 from darkpy.formats.labels import Label, Labels, read_darknet_labels, read_voc_labels
+from darkpy.formats.names import class_name
 
 IMAGE_FOLDERS = ("images", "jpegimages", "raw")
 LABEL_FOLDERS = (("labels", ".txt"), ("Annotations", ".xml"), ("annotations", ".xml"), ("labels", ".xml"))
@@ -88,8 +89,8 @@ def class_in_path(image: Path, ids: dict[str, int]) -> int:
 
     Where several do, as "cat" does in "cattle/1.jpg", a whole folder name wins, and then a whole word of the file's.
     """
-    if image.parent.name in ids:
-        return ids[image.parent.name]
+    if (folder := class_name(image.parent.name)) in ids:
+        return ids[folder]
     for found in (
         [word for word in set(re.split(r"[\W_]+", image.stem)) if word in ids],
         [label for label in ids if label in image.name],

@@ -14,7 +14,7 @@ from darkpy.formats.datafile import locate, read_data_file, written_path
 from darkpy.formats.files import PathLike, read_lines
 from darkpy.formats.images import images_in
 from darkpy.formats.labels import check_proportions, read_voc_names
-from darkpy.formats.names import read_names
+from darkpy.formats.names import class_name, read_names
 
 WHOLE = "all"
 TRAINING, VALIDATION, TESTING = ("train", "trainval"), ("valid", "val", "validation"), ("test",)
@@ -164,7 +164,7 @@ class Folder(Source):
             self._find_split(name)
         listings = [*path.glob("*.names"), *path.glob("classes.txt"), *path.glob("labels/classes.txt")]
         if classifier:
-            self.listed_names = sorted({image.parent.name for image in self._images})
+            self.listed_names = sorted({class_name(image.parent.name) for image in self._images})
         elif listings:
             self.listed_names = read_names(listings[0])
             if any(read_names(other) != self.listed_names for other in listings[1:]):

@@ -62,7 +62,7 @@ def _layer(traced: LayerTrace, network: Network, maps: int) -> dict[str, Any]:
     return {
         "index": traced.index,
         "kind": traced.kind,
-        "where": traced.where,
+        "where": f"line {layer.section.line} of the cfg",
         "details": f"{layer.details} {layer.activation.name if layer.activation is not None else ''}",
         "shape": layer.output_shape,
         "parameters": layer.params.size,

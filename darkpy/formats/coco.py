@@ -8,6 +8,7 @@ from pathlib import Path
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import explained
 from darkpy.formats.labels import Label
+from darkpy.formats.names import class_name
 
 # Darknet spells six classes as PASCAL VOC does.
 SPELLINGS = {
@@ -38,7 +39,7 @@ def read_coco(path: Path) -> tuple[dict[int, str], list[CocoImage]]:
     place = "the file"
     try:
         content = json.loads(text)
-        categories = dict(sorted((entry["id"], str(entry["name"])) for entry in content["categories"]))
+        categories = dict(sorted((entry["id"], class_name(str(entry["name"]))) for entry in content["categories"]))
         classes = {category: index for index, category in enumerate(categories)}
         images = {
             e["id"]: CocoImage(e["id"], str(e["file_name"]), float(e["width"]), float(e["height"]))

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import read_lines, read_text
+from darkpy.formats.names import class_name
 
 MAX_LABEL_BYTES = 1 << 24
 SLACK = 0.01  # how far past 0..1 rounding in a labelling tool may carry a value
@@ -82,7 +83,7 @@ def _parse_xml(path: Path) -> ElementTree.Element:
 
 
 def read_voc_names(path: Path) -> set[str]:
-    return {name for item in _parse_xml(path).iterfind("object") if (name := item.findtext("name", "").strip())}
+    return {name for item in _parse_xml(path).iterfind("object") if (name := class_name(item.findtext("name", "")))}
 
 
 def check_proportions(where: str, stated: tuple[float, float], actual: tuple[int, int]) -> None:
@@ -113,7 +114,7 @@ def read_voc_labels(path: Path, width: int, height: int) -> Labels:
 
 
 def _voc_label(item: ElementTree.Element, width: float, height: float) -> Label:
-    name = item.findtext("name", "").strip()
+    name = class_name(item.findtext("name", ""))
     if not name:
         raise ValueError("has no <name>")
     x0, y0, x1, y1 = (

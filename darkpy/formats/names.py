@@ -1,5 +1,6 @@
 """Class names: one per line."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,8 +10,13 @@ from darkpy.formats.files import PathLike, packaged, read_lines
 PACKAGED = {20: "voc", 80: "coco"}
 
 
+def class_name(text: str) -> str:
+    """Names that look the same are the same, whatever kind of space or accent an editor saved."""
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
 def read_names(path: PathLike) -> list[str]:
-    return [line for _, line in read_lines(path)]
+    return [class_name(line) for _, line in read_lines(path)]
 
 
 def names_beside(weights: PathLike) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from darkpy.errors import log, require
+from darkpy.errors import require
 from darkpy.formats.files import explained, read_lines, replacing, write_text
 from darkpy.training.trainer import StepResult
 
@@ -46,8 +46,9 @@ class History:
             self._events.close()
 
     def draw(self) -> None:
+        """Where the plot extra is installed."""
         if not find_spec("matplotlib"):
-            return log.debug("No chart is drawn, as matplotlib is not installed.")
+            return None
         from matplotlib.figure import Figure
 
         table = np.atleast_1d(np.genfromtxt(self.path, delimiter=",", names=True, invalid_raise=False))

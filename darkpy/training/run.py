@@ -50,70 +50,66 @@ class Options:
 
 class Run:
     def __init__(self, cfg: PathLike | Network, weights: PathLike | None, options: Options) -> None:
-        self.options, data = options, options.data
+        self.options, self._network = options, cfg if isinstance(cfg, Network) else None
+        if self._network and weights is not None:
+            raise DarkpyError("a network that is already loaded has its weights")
+        if not 0 <= (options.seed or 0) < 2**63:
+            raise DarkpyError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}")
+        data = self._find_data()
+        self.architecture = cfg.architecture if isinstance(cfg, Network) else Architecture(cfg, options.resize)
+        classifier = not self.architecture.detectors
+        source = None if data is None or isinstance(data, Dataset) else open_source(data, classifier)
+        folder = Path(options.backup or (source and source.backup) or "backup")
+        self.files = RunFiles(folder, self.architecture.path.stem + "_scenes" * (data is None))
+
+        saved = self._saved_state(weights)
+        if not (saved or options.overwrite or data is None):
+            self._protect_earlier_run()
+        file = None if saved or weights is None else WeightsFile(weights, self.architecture, partial=True)
+        self.state = self._settle(read_state(saved) if saved else None, source)
+        if file and options.resume:
+            self.state.step = file.header.seen // self.state.batch
+        self._require_steps_left(saved or weights, unfinished=bool(saved) and not self.files.weights("final").exists())
+
+        self.dataset = data if isinstance(data, Dataset) else self._read(source, self.state.split)
+        if mismatch := checks.class_mismatch(self.dataset, self.architecture):
+            raise DarkpyError(mismatch)
+        self.validation = self._validation(source) if source else None
+        digest = _digest(self.dataset)
+        if saved and self.state.data_digest != digest:
+            log.warning("The images or labels have changed since the run was saved. It goes on with the new ones.")
+        self.state.data_digest = digest
+        make_folder(folder)
+        self.trainer = self._trainer(file, saved)
+
+    def _find_data(self) -> PathLike | Dataset | None:
+        """None stands for generated scenes, which get a time limit unless a number of steps was asked for."""
+        data = self.options.data
         if data is None and Path("VOCdevkit").is_dir():
             data = "VOCdevkit"
-        self.seconds = SCENE_SECONDS if data is None and options.max_batches is None else None
+        self.seconds = SCENE_SECONDS if data is None and self.options.max_batches is None else None
         if data is None:
             log.info(
                 "No data was given and there is no VOCdevkit/ here, so this trains on generated scenes"
                 f"{' for about three minutes' if self.seconds else ''}. Pass --data to use your own."
             )
-        if not 0 <= (options.seed or 0) < 2**63:
-            raise DarkpyError(f"--seed must be from 0 to 2^63 - 1, not {options.seed}")
-        self._network = cfg if isinstance(cfg, Network) else None
-        if self._network and weights is not None:
-            raise DarkpyError("a network that is already loaded has its weights")
-        self.architecture = architecture = (
-            cfg.architecture if isinstance(cfg, Network) else Architecture(cfg, options.resize)
-        )
-        classifier = not architecture.detectors
-        source = None if data is None or isinstance(data, Dataset) else open_source(data, classifier)
-        folder = Path(options.backup or (source and source.backup) or "backup")
-        self.files = RunFiles(folder, architecture.path.stem + "_scenes" * (data is None))
+        return data
 
-        saved = self._saved_state(weights)
-        if self.files.existing() and not (saved or options.overwrite or data is None):
+    def _protect_earlier_run(self) -> None:
+        if earlier := self.files.existing():
+            resume = "" if self.options.resume else "--resume to continue it, "
             raise DarkpyError(
-                f"{self.files.existing()[0]} is from an earlier run. "
-                f"Pass {'' if options.resume else '--resume to continue it, '}"
-                "--backup with another folder, or --overwrite."
+                f"{earlier[0]} is from an earlier run. Pass {resume}--backup with another folder, or --overwrite."
             )
-        file = None if saved or weights is None else WeightsFile(weights, architecture, partial=True)
-        state = read_state(saved) if saved else None
-        self._settle(state)
 
-        split = options.split or (state.split if state else source.training_split() if source else "")
-        self.dataset = data if isinstance(data, Dataset) else self._read(source, split)
-        if mismatch := checks.class_mismatch(self.dataset, architecture):
-            raise DarkpyError(mismatch)
-        self.validation = self._validation(source) if source else None
-        make_folder(folder)
-
-        recipe, digest = architecture.recipe, _digest(self.dataset)
-        if state and state.data_digest != digest:
-            log.warning("The images or labels have changed since the run was saved. It goes on with the new ones.")
-        step = state.step if state else file.header.seen // recipe.batch if file and options.resume else 0
-        if step >= recipe.schedule.max_batches and not (
-            state and step == recipe.schedule.max_batches and not self.files.weights("final").exists()
-        ):
+    def _require_steps_left(self, origin: PathLike | None, unfinished: bool) -> None:
+        """A run that was killed after its last step still has its final weights to write."""
+        step, last = self.state.step, self.architecture.recipe.schedule.max_batches
+        if step > last or (step == last and not unfinished):
             raise DarkpyError(
-                f"{saved or weights}: this run is over, at step {step} of {recipe.schedule.max_batches}. Raise "
-                "max_batches to go on, or give its weights without --resume to start the schedule again."
+                f"{origin}: this run is over, at step {step} of {last}. Raise max_batches to go on, or give its "
+                "weights without --resume to start the schedule again."
             )
-        self.state = RunState(
-            step,
-            state.seed if state else options.seed or 0,
-            recipe.batch,
-            recipe.subdivisions,
-            options.max_batches or (state.max_batches if state else None),
-            state.clip if state else options.clip,
-            split,
-            digest,
-            state.best_score if state else None,
-            RESIZES[architecture.letterbox],
-        )
-        self.trainer = self._trainer(file, saved)
 
     def _saved_state(self, weights: PathLike | None) -> Path | None:
         """Without one, --resume continues from the `seen` of the weights, as Darknet does."""
@@ -126,16 +122,28 @@ class Run:
             raise DarkpyError(f"there is no {self.files.state} to resume from")
         return None
 
-    def _settle(self, state: RunState | None) -> None:
-        o = self.options
-        for name in ("batch", "subdivisions", "seed", "resize") if state else ():
-            if getattr(o, name) not in (None, getattr(state, name)):
-                raise DarkpyError(f"a resumed run keeps its own {name}, which is {getattr(state, name)}")
-        kept = state or o
+    def _settle(self, saved: RunState | None, source: Source | None) -> RunState:
+        """Merges the options, the saved run and the cfg, and gives the architecture its recipe."""
+        o, architecture = self.options, self.architecture
+        for name in ("batch", "subdivisions", "seed", "resize") if saved else ():
+            if getattr(o, name) not in (None, getattr(saved, name)):
+                raise DarkpyError(f"a resumed run keeps its own {name}, which is {getattr(saved, name)}")
+        kept = saved or o
+        max_batches = kept.max_batches if o.max_batches is None else o.max_batches
+        recipe = architecture.recipe = checks.settle_recipe(architecture, kept.batch, kept.subdivisions, max_batches)
         if kept.resize:
-            self.architecture.letterbox = kept.resize == "letterbox"
-        self.architecture.recipe = checks.settle_recipe(
-            self.architecture, kept.batch, kept.subdivisions, o.max_batches or kept.max_batches
+            architecture.letterbox = kept.resize == "letterbox"
+        return RunState(
+            step=saved.step if saved else 0,
+            seed=kept.seed or 0,
+            batch=recipe.batch,
+            subdivisions=recipe.subdivisions,
+            max_batches=max_batches,
+            clip=kept.clip,
+            split=o.split or kept.split or (source.training_split() if source else ""),
+            data_digest=saved.data_digest if saved else "",
+            best_score=saved.best_score if saved else None,
+            resize=RESIZES[architecture.letterbox],
         )
 
     def _read(self, source: Source | None, split: str) -> Dataset:

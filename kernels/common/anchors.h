@@ -93,7 +93,8 @@ struct BoxLearner {
             float slope = head.new_coords ? 1 : logistic(x[i]) * logistic(-x[i]);
             float by_centre = cost.d[i] * slope * head.scale_xy / (i ? head.height : head.width);
             dx[i] += clamped(by_centre, -head.max_delta, head.max_delta);
-            dx[2 + i] += clamped(cost.d[2 + i] * anchor[i] * head.size_slope(y[2 + i]), -head.max_delta, head.max_delta);
+            float by_size = cost.d[2 + i] * anchor[i] * head.size_slope(y[2 + i]);
+            dx[2 + i] += clamped(by_size, -head.max_delta, head.max_delta);
         }
     }
 };
@@ -109,7 +110,8 @@ DEVICE bool answers_for(const Anchored& head, const float* ys, const float* anch
     float best_fit = 0, own_fit = 0;
     for (int a = 0; a < head.total; ++a) {
         Box shape = {0, 0, anchors[2 * a], anchors[2 * a + 1]};
-        if (!head.match_anchors) shape = head.box(ys + (cell * head.num + a) * (5 + head.classes), cell, anchors + 2 * a);
+        if (!head.match_anchors)
+            shape = head.box(ys + (cell * head.num + a) * (5 + head.classes), cell, anchors + 2 * a);
         float fit = iou({0, 0, shape.w, shape.h}, {0, 0, truth.w, truth.h});
         if (fit > best_fit) best = a, best_fit = fit;
         if (a == mask[b]) own_fit = fit;

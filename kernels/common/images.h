@@ -35,7 +35,8 @@ DEVICE void shift_colour(float* rgb, int channels, float hue, float saturation, 
     }
     float r = rgb[0], g = rgb[1], b = rgb[2];
     float value = greater(r, greater(g, b)), chroma = value - lesser(r, lesser(g, b));
-    float sector = (r == value ? g - b : g == value ? b - r + 2 * chroma : r - g + 4 * chroma) / greater(chroma, 1e-20f);
+    float sector = (r == value ? g - b : g == value ? b - r + 2 * chroma : r - g + 4 * chroma) /
+                   greater(chroma, 1e-20f);
     for (int c = 0; c < 3; ++c) {
         // A channel is at full value for a third of the colour wheel, at its lowest for a third, and ramps between.
         float turn = sector + 6 * hue + 5 - 2 * c;

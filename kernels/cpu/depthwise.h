@@ -26,15 +26,18 @@ inline void depthwise(Items lines, const float* x, const float* weights, Window 
                 Floats sums[count()] = {};
                 for (int row = greater(top, 0); row < lesser(top + w.size, w.height); ++row)
                     depthwise_row<count()>(x + w.input_index(image, row, left + skip) * w.channels + c,
-                                           weights + ((row - top) * w.size + skip) * w.channels + c, taps, w, lanes, sums);
+                                           weights + ((row - top) * w.size + skip) * w.channels + c, taps, w, lanes,
+                                           sums);
                 for (int i = 0; i < count(); ++i)
                     lanes.store(y + (line * w.out_width + column + i) * w.channels + c, finish.one(sums[i], c, lanes));
             });
         };
         for (int column = 0; column < w.out_width;) {
             int left = column * w.stride - w.margin;
-            if (left >= 0 && left + 3 * w.stride + w.size <= w.width) outputs(column, std::integral_constant<int, 4>()), column += 4;
-            else outputs(column, std::integral_constant<int, 1>()), ++column;
+            bool four_fit = left >= 0 && left + 3 * w.stride + w.size <= w.width;
+            if (four_fit) outputs(column, std::integral_constant<int, 4>());
+            else outputs(column, std::integral_constant<int, 1>());
+            column += four_fit ? 4 : 1;
         }
     }
 }

@@ -24,7 +24,8 @@ struct Padded {
                 const float* in = x + w.input_index(image, y, 0) * w.channels + group * depth;
                 if (groups == 1) std::memcpy(out + w.margin * depth, in, sizeof(float) * w.width * depth);
                 else
-                    for (i64 i = 0; i < w.width; ++i) copy_floats(in + i * w.channels, depth, out + (w.margin + i) * depth);
+                    for (i64 i = 0; i < w.width; ++i)
+                        copy_floats(in + i * w.channels, depth, out + (w.margin + i) * depth);
             }
         });
     }
@@ -98,8 +99,9 @@ inline void convolve_direct(const float* x, int batch, Window w, const float* pa
                 const float* z = sums + c;
                 auto at = [&](int pixel) INLINED { return whole.load(z + pixel * PANEL); };
                 for (i64 out : outputs) {
-                    lanes.store(y + out * filters + filter, finish.pool ? finish.four(at(0), at(1), at(2), at(3), filter, lanes)
-                                                                        : finish.one(at(0), filter, lanes));
+                    Floats value = finish.pool ? finish.four(at(0), at(1), at(2), at(3), filter, lanes)
+                                               : finish.one(at(0), filter, lanes);
+                    lanes.store(y + out * filters + filter, value);
                     z += per_output * PANEL;
                 }
             });

@@ -51,7 +51,7 @@ template <class Terms> void sum_parts(i64 rows, int width, int parts, float* sum
 }
 
 inline void sum_moments(const float* z, i64 rows, int width, int parts, float* sums) {
-    sum_parts(rows, width, parts, sums, [=](i64 first, i64 row, int c, auto lanes, Floats& plain, Floats& squares) INLINED {
+    sum_parts(rows, width, parts, sums, [=](i64 first, i64 row, int c, auto lanes, auto& plain, auto& squares) INLINED {
         __builtin_prefetch(z + (row + 16) * width + c);
         Floats deviation = lanes.load(z + row * width + c) - lanes.load(z + first * width + c);
         plain += deviation;

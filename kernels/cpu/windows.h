@@ -34,7 +34,8 @@ inline void col2im(Items inputs, const float* columns, Window w, int groups, flo
             for (int g = 0; g < groups; ++g)
                 for_vectors(depth, [&](int c, auto lanes) INLINED {
                     float* sum = dx + i * w.channels + g * depth + c;
-                    lanes.store(sum, lanes.load(sum) + lanes.load(columns + ((out * groups + g) * taps + tap) * depth + c));
+                    const float* copy = columns + ((out * groups + g) * taps + tap) * depth + c;
+                    lanes.store(sum, lanes.load(sum) + lanes.load(copy));
                 });
         });
     });

@@ -85,7 +85,9 @@ constexpr i64 spaced(i64 floats) { return (divide_up(floats, 16) | 1) * 16; }
 struct Tiling {
     int down, across;
     explicit Tiling(Window w) : down(divide_up(w.out_height, 4)), across(divide_up(w.out_width, 4)) {}
-    Pixel corner(i64 tile) const { return {int(tile / across / down), int(tile / across % down * 4), int(tile % across * 4)}; }
+    Pixel corner(i64 tile) const {
+        return {int(tile / across / down), int(tile / across % down * 4), int(tile % across * 4)};
+    }
 };
 
 // Transforms the square at (top, left) of one image, with zeros outside it. The channels go to `out` in blocks:
@@ -100,14 +102,17 @@ void transform_square(const float* image, int height, int width, int channels, i
             for (int c = 0; c < lesser(block, channels - first); c += LANES)
                 both_ways<Transform>(
                     [&](int y, int x) INLINED {
-                        return inside(y, x) ? whole.load(image + (corner + y * row_stride + x * channels + first + c)) : Floats{};
+                        i64 at = corner + y * row_stride + x * channels + first + c;
+                        return inside(y, x) ? whole.load(image + at) : Floats{};
                     },
                     [&](int y, int x, Floats v) INLINED { whole.store(out + (6 * y + x) * position_stride + c, v); });
     };
     if (top >= 0 && left >= 0 && top + side <= height && left + side <= width)
         transform([](int, int) INLINED { return true; });
     else
-        transform([&](int y, int x) INLINED { return unsigned(top + y) < unsigned(height) && unsigned(left + x) < unsigned(width); });
+        transform([&](int y, int x) INLINED {
+            return unsigned(top + y) < unsigned(height) && unsigned(left + x) < unsigned(width);
+        });
 }
 
 constexpr int SLAB = 1024 / PANEL;  // channels whose filters are transformed together
@@ -231,11 +236,12 @@ inline void weight_gradient(const float* x, const float* dy, int batch, Window w
             }
             for (int i = 0; i < rows * PANEL; i += LANES) {
                 float* out = dw + i64(start + i / PANEL) * 9 * w.channels + panel * PANEL + i % PANEL;
-                both_ways<Output<3>>([&](int y, int x) INLINED { return whole.load(sums + (6 * y + x) * SUM_STRIDE + i); },
-                                     [&](int y, int x, Floats g) INLINED {
-                                         float* at = out + (3 * y + x) * w.channels;
-                                         whole.store(at, whole.load(at) + g);
-                                     });
+                both_ways<Output<3>>(
+                    [&](int y, int x) INLINED { return whole.load(sums + (6 * y + x) * SUM_STRIDE + i); },
+                    [&](int y, int x, Floats g) INLINED {
+                        float* at = out + (3 * y + x) * w.channels;
+                        whole.store(at, whole.load(at) + g);
+                    });
             }
         });
     }

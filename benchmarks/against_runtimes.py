@@ -1,0 +1,77 @@
+"""CPU inference, darkpy beside ONNX Runtime and OpenVINO, in float32 with equal threads.
+
+    python benchmarks/against_runtimes.py [CFG:BATCH ...]
+
+The peers run what `darkpy export` writes, so all three decode boxes too. Answers are checked before anything is timed.
+"""
+
+import argparse
+import os
+import tempfile
+
+import numpy as np
+import onnxruntime
+import openvino
+from timing import check, provenance, race
+
+import darkpy
+from darkpy.export import export_onnx
+from darkpy.layers.detector import candidates
+from darkpy.plan import Plan
+
+ROWS = [f"cfg/{name}.cfg:{batch}" for name in ("yolov1", "yolov1-tiny") for batch in (1, 8)]
+
+
+def contenders(network, x, threads):
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        export_onnx(network, file.name)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(file.name, options)
+        model = openvino.Core().read_model(file.name)
+    model.reshape(x.shape)
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    plan = Plan(network.architecture, network.ops, len(x))
+
+    def ours():
+        plan.set_input(x)
+        plan.forward()
+        if not network.is_detector:
+            return [network.ops.download(plan.outputs[0])]
+        boxes, scores = map(network.ops.download, candidates(network.ops, network.architecture.detectors, plan.outputs))
+        return [boxes, scores.transpose(0, 2, 1)]
+
+    return {
+        "darkpy": ours,
+        "ONNX Runtime": lambda: session.run(None, {"images": x}),
+        "OpenVINO": lambda: request.infer(x, share_inputs=True).to_tuple(),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=ROWS)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--seconds", type=float, default=6, help="of timing for each row, at least")
+    args = parser.parse_args()
+    for index, row in enumerate(args.rows):
+        cfg, batch = row.rsplit(":", 1)
+        network = darkpy.load(cfg, device="cpu", threads=args.threads)
+        if index == 0:
+            print(f"{network.device}; {provenance(onnxruntime, openvino)}\n")
+            print("| Network | Batch | darkpy, ms | ONNX Runtime, ms | OpenVINO, ms | Ratio to the faster |")
+            print("|---" * 6 + "|")
+        x = np.random.default_rng(0).random((int(batch), *network.architecture.input_shape.darknet), np.float32)
+        functions = contenders(network, x, args.threads)
+        for name, function in functions.items():
+            for got, want in zip(functions["darkpy"](), function(), strict=True):
+                check(f"the output of {name}", got, want, 1e-4)
+        ours, first, second = race(functions, args.seconds).values()
+        times = f"{ours:.1f} | {first:.1f} | {second:.1f} | {min(first, second) / ours:.2f}"
+        print(f"| {os.path.basename(cfg)} | {batch} | {times} |", flush=True)
+        del network, functions
+
+
+if __name__ == "__main__":
+    main()
