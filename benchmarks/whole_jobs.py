@@ -49,9 +49,8 @@ def start_up(photo):
     if shutil.which("darknet"):
         os.environ.pop("DISPLAY", None)
         os.symlink(DARKNET / "data", "data")
-        print(
-            f"darknet yolo test: {timed('darknet', 'yolo', 'test', DARKNET / 'cfg/yolov1.cfg', 'v1.weights', photo):.2f} s"
-        )
+        seconds = timed("darknet", "yolo", "test", DARKNET / "cfg/yolov1.cfg", "v1.weights", photo)
+        print(f"darknet yolo test: {seconds:.2f} s")
 
 
 def streams(photo):

@@ -75,6 +75,13 @@ class Convolution(NamedTuple):
         return (self.window.size, self.window.stride, self.window.margin) == (1, 1, 0)
 
     @property
+    def backward(self) -> "Convolution":
+        """At stride 1 the input's gradient is itself this convolution, of dy with the filters turned round."""
+        height, width, channels, out_height, out_width, size, _, margin = self.window
+        window = Window(out_height, out_width, self.filters, height, width, size, 1, size - 1 - margin)
+        return Convolution(window, channels, self.groups)
+
+    @property
     def depthwise(self) -> bool:
         return self.groups == self.filters == self.window.channels > 1
 
@@ -235,6 +242,10 @@ class Backend(ABC):
             self.activate(out, finish, out)
 
     def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
+        if conv.depthwise and conv.window.stride == 1 and conv.window.margin < conv.window.size:
+            turned = self.workspace("depthwise filters", w.size)
+            self.launch("turn_depthwise", w.size, w, conv.window.size**2, conv.filters, turned)
+            return self.convolve(dy, turned, conv.backward, out, None)
         if conv.depthwise:
             packed = self.pack_filters(w, conv, self.workspace("depthwise filters", w.size))
             rows = out.size // conv.filters
@@ -317,7 +328,9 @@ class Backend(ABC):
         self.launch("avgpool_backward", out.size, dy, out.size // dy.size, out.shape[-1], out)
 
     def dropout(self, x: Tensor, probability: float, clock: Tensor, layer: int, out: Tensor) -> None:
-        self.launch("dropout", x.size, x, x.size // x.shape[0], probability, clock, layer, out)
+        lines = x.shape[1] if len(x.shape) == 4 else 1
+        rows = x.shape[0] * lines
+        self.launch_rows("dropout", rows, x.size // rows, x, lines, x.size // rows, probability, clock, layer, out)
 
     def crop(self, x: Tensor, cropping: Cropping, clock: Tensor | None, layer: int, out: Tensor) -> None:
         self.launch("crop", out.size // cropping.channels, x, cropping, clock, layer, out)
@@ -370,6 +383,7 @@ class Backend(ABC):
         self.launch("detection_decode", boxes.size // 4, y, grid, boxes, scores)
 
     def anchored_forward(self, x: Tensor, head: Anchored, out: Tensor) -> None:
+        self.activate(x, Finish(None, None, Activation.linear if head.new_coords else Activation.logistic), out)
         self.launch("anchored_forward", x.size // (5 + head.classes), x, head, out)
 
     def anchored_loss(

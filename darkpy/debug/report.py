@@ -98,12 +98,13 @@ def _detector(guesses: Guesses, thresh: float | None, nms: float | None) -> dict
             cells.append([first, int(kinds[strongest]), round(float(best[strongest]), 3), lines, cell.verdict])
             first += grid.num
         heads.append({**grid._asdict(), "cells": cells})
-    survivors = np.argwhere((scores > thresh) & (guesses.beaten_by(0, thresh, nms) < 0))[:MOST_BOXES].tolist()
+    survivors = np.argwhere((scores > thresh) & (guesses.beaten_by(0, thresh, nms) < 0))
+    survivors = survivors[np.argsort(scores[tuple(survivors.T)])][-MOST_BOXES:]  # the best are drawn last
     return {
         "heads": heads,
         "boxes": boxes.astype(float).round(4).tolist(),
         "strongest": [[i, round(float(best[i]), 3)] for i in np.argsort(-best)[:MOST_BOXES].tolist()],
-        "kept": [[i, c, round(float(scores[c, i]), 2)] for c, i in survivors],
+        "kept": [[i, c, round(float(scores[c, i]), 2)] for c, i in survivors.tolist()],
         "names": guesses.names,
         "colours": ["rgb({},{},{})".format(*class_colour(c)) for c in range(len(guesses.names))],
         "thresh": thresh,

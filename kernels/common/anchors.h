@@ -19,7 +19,6 @@ struct Anchored {
     float coord_scale, object_scale, noobject_scale, class_scale, max_delta;
 
     // With new_coords, the layer before has applied the logistic, and a size is (2w)^2 anchors instead of e^w.
-    DEVICE float squashed(float x) const { return new_coords ? x : logistic(x); }
     DEVICE float size(float w) const { return new_coords ? 4 * w * w : expf(w); }
     DEVICE float size_slope(float w) const { return new_coords ? 8 * w : expf(w); }
     DEVICE float size_target(float ratio) const { return new_coords ? sqrtf(ratio) / 2 : logf(ratio); }
@@ -30,16 +29,14 @@ struct Anchored {
     }
 };
 
-// An item is one box.
+// An item is one box. ys comes in as the logistic of all of xs, which is right for most values.
 KERNEL void anchored_forward(Items boxes, const float* xs, Anchored head, float* ys) {
     for (i64 box : boxes) {
         const float* x = xs + box * (5 + head.classes);
         float* y = ys + box * (5 + head.classes);
-        for (int i = 0; i < 2; ++i) y[i] = head.squashed(x[i]) * head.scale_xy - (head.scale_xy - 1) / 2;
-        y[2] = x[2], y[3] = x[3], y[4] = head.squashed(x[4]);
+        for (int i = 0; i < 2; ++i) y[i] = y[i] * head.scale_xy - (head.scale_xy - 1) / 2;
+        y[2] = x[2], y[3] = x[3];
         if (head.softmax) softmax_of(x + 5, head.classes, 1, y + 5);
-        else
-            for (int i = 5; i < 5 + head.classes; ++i) y[i] = head.squashed(x[i]);
     }
 }
 

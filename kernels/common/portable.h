@@ -52,6 +52,16 @@ struct Items {
 
 #endif
 
+// Calls visit(row, first, last) over rows of `width` values. A GPU thread gets one value, so that a warp reads
+// neighbouring addresses. A CPU thread gets the whole row, in a loop that the compiler vectorises.
+template <class Visit> DEVICE void for_rows(Items items, int width, Visit visit) {
+#ifdef __CUDACC__
+    for (i64 i : items) visit(i / width, int(i % width), int(i % width) + 1);
+#else
+    for (i64 row : items) visit(row, 0, width);
+#endif
+}
+
 // These serve scalars and the CPU's vectors alike.
 template <class T> DEVICE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> DEVICE T greater(T a, T b) { return b > a ? b : a; }

@@ -10,6 +10,11 @@ KERNEL void add_values(Items values, const float* x, float* y) {
     for (i64 i : values) y[i] += x[i];
 }
 
+// Depthwise weights [channels, taps] -> [taps, channels], turned by 180 degrees. An item is one output.
+KERNEL void turn_depthwise(Items values, const float* weights, int taps, int channels, float* turned) {
+    for (i64 i : values) turned[i] = weights[i % channels * taps + taps - 1 - i / channels];
+}
+
 // dw [channels, taps] += sums [parts, taps, channels], in order. An item is one value of a part.
 KERNEL void finish_depthwise_sums(Items values, const float* sums, int parts, int taps, int channels, float* dw) {
     for (i64 i : values) {
@@ -27,11 +32,15 @@ KERNEL void clip_values(Items values, float limit, float* y) {
     for (i64 i : values) y[i] = clamped(y[i], -limit, limit);
 }
 
-// Serves both passes: the mask is drawn again instead of stored. x and y are [N, size].
-KERNEL void dropout(Items values, const float* x, i64 size, float probability, const i64* clock, int layer,
+// Serves both passes: the mask is drawn again instead of stored. x and y are [N, lines, width].
+KERNEL void dropout(Items items, const float* x, int lines, int width, float probability, const i64* clock, int layer,
                     float* y) {
-    for (i64 i : values)
-        y[i] = Draws(clock, layer, i / size).uniform(i % size) < probability ? 0 : x[i] / (1 - probability);
+    for_rows(items, width, [&](i64 row, int first, int last) {
+        Draws draws(clock, layer, row / lines);
+        i64 start = row % lines * width, at = row * width;
+        for (int i = first; i < last; ++i)  // a product, as a branch on a random number cannot be predicted
+            y[at + i] = x[at + i] / (1 - probability) * int(draws.uniform(start + i) >= probability);
+    });
 }
 
 // x [N, pixels, channels] -> y [N, channels]. An item is one output.

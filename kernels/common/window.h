@@ -22,6 +22,7 @@ struct Window {
     DEVICE i64 output_index(int image, int y, int x) const {
         return (i64(image) * out_height + y) * out_width + x;
     }
+    DEVICE int strides(int n) const { return stride <= 2 ? n >> (stride - 1) : n / stride; }  // division is slow
     DEVICE bool inside(int y, int x) const { return y >= 0 && y < height && x >= 0 && x < width; }
 
     // Calls visit(input pixel, tap) for the window's cells that lie in the image; tap = ky * size + kx.
@@ -36,7 +37,7 @@ struct Window {
     // through this, so they need no atomics and two runs agree bit for bit.
     template <class Visit> DEVICE void for_windows_over(Pixel in, Visit visit) const {
         int y = in.y + margin, x = in.x + margin;
-        int last_y = lesser(y / stride, out_height - 1), last_x = lesser(x / stride, out_width - 1);
+        int last_y = lesser(strides(y), out_height - 1), last_x = lesser(strides(x), out_width - 1);
         for (int oy = last_y; oy >= 0 && y - oy * stride < size; --oy)
             for (int ox = last_x; ox >= 0 && x - ox * stride < size; --ox)
                 visit(output_index(in.image, oy, ox), (y - oy * stride) * size + x - ox * stride);

@@ -3,16 +3,6 @@
 #pragma once
 #include "window.h"
 
-// Calls visit(pixel, first channel, last channel). A GPU thread gets one channel, so that a warp reads neighbouring
-// addresses. A CPU thread gets all of them, in a loop that the compiler vectorises.
-template <class Visit> DEVICE void for_rows(Items items, int width, Visit visit) {
-#ifdef __CUDACC__
-    for (i64 i : items) visit(i / width, int(i % width), int(i % width) + 1);
-#else
-    for (i64 row : items) visit(row, 0, width);
-#endif
-}
-
 // `count` channels of every pixel, from one tensor's offset to another's. Serves [route] both ways.
 KERNEL void copy_channels(Items items, int count, const float* x, int x_width, int x_offset, int y_width,
                           int y_offset, float* y) {

@@ -110,33 +110,36 @@ inline void convolve_direct(const float* x, int batch, Window w, const float* pa
 }
 
 // The weight gradient of a first layer, whose few channels would make im2col cost more than the product.
-// A tile's rows are cells of the window, and its depth runs along a row of the image. Filters fill whole panels.
+// A tile's rows are cells of the window, and its depth runs along a row of the image.
 inline void weight_gradient_direct(const float* x, const float* dy, int batch, Window w, int filters, float* dw) {
     int row = w.size * w.channels, depth = w.size * row, parts = lesser(32, batch * w.out_height);
+    int panels = divide_up(filters, PANEL), padded = panels * PANEL;
     i64 size = i64(depth) * filters;
     float* sums = job_scratch.floats(parts * size + Padded::floats_needed(batch, w, 1));
     Padded input(x, batch, w, 1, sums + parts * size);
 
     parallel_for(parts, [&](i64 part) {
-        float* own = task_scratch.floats(size);  // [depth, filters]
+        float* own = task_scratch.floats(i64(depth + w.out_width) * padded);  // [depth, padded]
+        float* packed = own + depth * padded;
         Items lines = run_of(i64(batch) * w.out_height, parts, part);
         for (i64 line : lines) {
             const float* window = input.window(0, w.output_pixel(line * w.out_width));
             const float* gradient = dy + line * w.out_width * filters;
             Lookahead ahead(gradient + w.out_width * filters, w.out_width * filters,
-                            filters / PANEL * divide_up(depth, TILE_ROWS));
+                            panels * divide_up(depth, TILE_ROWS));
+            pack_panels(gradient, filters, w.out_width, filters, packed);
             for (int f = 0; f < filters; f += PANEL)
                 for_tiles(depth, [&](int first, auto tile) INLINED {
                     ahead.step();
                     tile.aim([&](int r) INLINED {
                         return window + (first + r) / row * input.width * w.channels + (first + r) % row;
                     });
-                    tile.start(own + first * filters + f, filters, line > lines.first);
-                    tile.multiply_add(0, w.stride * w.channels, gradient + f, filters, w.out_width);
-                    tile.store(own + first * filters + f, filters);
+                    tile.start(own + first * padded + f, padded, line > lines.first);
+                    tile.multiply_add(0, w.stride * w.channels, packed + f * w.out_width, PANEL, w.out_width);
+                    tile.store(own + first * padded + f, padded);
                 });
         }
-        transpose_block(own, filters, depth, filters, sums + part * size, depth);
+        transpose_block(own, padded, depth, filters, sums + part * size, depth);
     });
     add_parts(sums, parts, filters, depth, dw, depth, true);
 }

@@ -2,6 +2,9 @@
 #pragma once
 #include <cstring>
 #include <utility>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "../common/activations.h"
 
@@ -36,6 +39,22 @@ constexpr Whole whole;
 // The same for the first `count` lanes, at the ragged end of a row.
 struct Partial {
     int count;
+
+#if defined(__AVX512F__)
+    INLINE Floats load(const float* p) const { return _mm512_maskz_loadu_ps((1 << count) - 1, p); }
+    INLINE void store(float* p, Floats v) const { _mm512_mask_storeu_ps(p, (1 << count) - 1, v); }
+#elif defined(__AVX2__)
+    INLINE Floats load(const float* p) const {
+        return _mm256_maskload_ps(p, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count));
+    }
+    // AMD's masked stores are slow, so this goes by halves.
+    INLINE void store(float* p, Floats v) const {
+        __m128 rest = _mm256_castps256_ps128(v);
+        if (count & 4) _mm_storeu_ps(p, rest), rest = _mm256_extractf128_ps(v, 1), p += 4;
+        if (count & 2) _mm_storeu_si64(p, __m128i(rest)), rest = _mm_movehl_ps(rest, rest), p += 2;
+        if (count & 1) _mm_store_ss(p, rest);
+    }
+#endif
 
     template <class T> auto load(const T* p) const {
         decltype(whole.load(p)) v = {};

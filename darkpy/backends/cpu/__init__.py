@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from darkpy.backends.base import UNFINISHED, Backend, Convolution, Finish, Tensor
 from darkpy.backends.cpu import native
-from darkpy.backends.structs import Gemm, Window, pack
+from darkpy.backends.structs import Gemm, pack
 from darkpy.errors import DarkpyError
 
 MAX_THREADS = 1024
@@ -119,18 +119,15 @@ class CpuBackend(Backend):
     def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
         if not self._suits_winograd(conv):
             return super().convolve_input_gradient(dy, w, conv, out)
-        # At stride 1 this gradient is itself a convolution, of dy with the filters turned round.
-        height, width, channels, out_height, out_width, _, _, margin = conv.window
         turned = self.workspace("turned filters", w.size)
-        self._call("pack_turned_filters", w, conv.filters, 9, channels, turned)
-        window = Window(out_height, out_width, conv.filters, height, width, 3, 1, 2 - margin)
-        self.convolve(dy, turned, Convolution(window, channels, 1), out, None)
+        self._call("pack_turned_filters", w, conv.filters, 9, conv.window.channels, turned)
+        self.convolve(dy, turned, conv.backward, out, None)
 
     def convolve_weight_gradient(self, x: Tensor, dy: Tensor, conv: Convolution, add_to: Tensor) -> None:
         arguments = (x, dy, x.shape[0], conv.window, conv.filters, add_to)
         if self._suits_winograd(conv):
             self._call("weight_gradient_winograd", *arguments)
-        elif conv.window.channels <= 4 and conv.groups == 1 and conv.filters % self._panel == 0:
+        elif conv.window.channels <= 4 and conv.groups == 1:
             self._call("weight_gradient_direct", *arguments)
         else:
             super().convolve_weight_gradient(x, dy, conv, add_to)
