@@ -17,9 +17,19 @@ from timing import check, provenance, race
 import darkpy
 from darkpy.export import export_onnx
 from darkpy.layers.detector import candidates
-from darkpy.plan import Plan
+from darkpy.plan import Plan, TrainingPlan
 
 ROWS = [f"cfg/{name}.cfg:{batch}" for name in ("yolov1", "yolov1-tiny") for batch in (1, 8)]
+
+
+def settle(network, x):
+    """Gives fresh weights the batch norm statistics of x, or a deep residual network would overflow."""
+    plan = TrainingPlan(network.architecture, network.ops, len(x))
+    plan.training.rolling_weight = 1
+    plan.set_input(x)
+    plan.forward()
+    for layer in network.layers:
+        layer.params.changed()
 
 
 def contenders(network, x, threads):
@@ -63,6 +73,7 @@ def main():
             print("| Network | Batch | darkpy, ms | ONNX Runtime, ms | OpenVINO, ms | Ratio to the faster |")
             print("|---" * 6 + "|")
         x = np.random.default_rng(0).random((int(batch), *network.architecture.input_shape.darknet), np.float32)
+        settle(network, x)
         functions = contenders(network, x, args.threads)
         for name, function in functions.items():
             for got, want in zip(functions["darkpy"](), function(), strict=True):

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from darkpy.architecture import Architecture
 from darkpy.backends.base import Backend, Tensor
 from darkpy.layers import Convolutional, MaxPool
 from darkpy.layers.base import Buffers, Head, Layer, Shape, Training
+from darkpy.layers.params import Params
 
 INPUT = -1
 Gradients = dict[int, dict[str, Tensor]]  # by layer and array
@@ -110,6 +112,9 @@ class Plan:
             pool = step.shape != step.layer.output_shape
             step.buffers = Buffers([self.values[source] for source in step.reads], y, self.training, pool)
         self.outputs = [self.values[place] for place in ends]
+        self._recordable = self.training is None and not any(layer.runs_on_host for layer in architecture.layers)
+        self._replay: Callable[[], None] | None = None
+        self._edits = -1
 
     def set_input(self, x: Tensor) -> None:
         """From [N, C, H, W]."""
@@ -117,8 +122,19 @@ class Plan:
         self.ops.transpose(x, shape.channels, shape.pixels, self.input)
 
     def forward(self, watchers: Sequence[Watcher] = ()) -> None:
-        for step in self.steps:
-            step.forward(self.ops, watchers)
+        """The first pass after a change of weights packs them. In inference the second is recorded for the rest."""
+        if watchers or not self._recordable or self._edits != Params.edits:
+            self._edits, self._replay = Params.edits, None
+            _run(self.steps, self.ops, watchers)
+        elif self._replay:
+            self._replay()
+        else:
+            self._replay = self.ops.record(partial(_run, self.steps, self.ops, ()))
+
+
+def _run(steps: list[Step], ops: Backend, watchers: Sequence[Watcher]) -> None:
+    for step in steps:
+        step.forward(ops, watchers)
 
 
 class TrainingPlan(Plan):

@@ -47,7 +47,8 @@ def test_forward_refuses_other_shapes(net, x):
 
 def test_an_edit_of_weights_takes_effect_or_raises(net, rng):
     x, params = rng.random((1, 3, 18, 20), np.float32), net.layers[1].params
-    [before] = net.forward(x)
+    for _ in range(3):  # by now the pass is replayed from a recording
+        [before] = net.forward(x)
     assert params["weights"].shape == (16, 3, 3, 3)
     with pytest.raises(ValueError, match="read-only"):
         params["weights"][0] = 0

@@ -6,7 +6,7 @@ Images are [N, H, W, C]. Results overwrite `out`, and are added to `add_to`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -133,6 +133,11 @@ class Backend(ABC):
     @abstractmethod
     def transpose(self, x: Tensor, rows: int, columns: int, out: Tensor) -> None:
         """[..., rows, columns] -> [..., columns, rows]"""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Does `work`, which only launches kernels, and gives a way to do it again that may cost less."""
+        work()
+        return work
 
     # Memory.
 
@@ -342,6 +347,8 @@ class Backend(ABC):
     def shortcut(
         self, x: Tensor | None, own: Side, alpha: float, other: Tensor | None, theirs: Side, beta: float, out: Tensor
     ) -> None:
+        if own == theirs:
+            return self.launch("weighted_sum", out.size, x, alpha, other, beta, out)
         self.launch_rows("shortcut", out.size // own.channels, own.channels, x, own, alpha, other, theirs, beta, out)
 
     def upsample(self, x: Tensor, window: Window, scale: float, out: Tensor, backward: bool = False) -> None:

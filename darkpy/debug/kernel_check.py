@@ -24,7 +24,7 @@ NETWORKS = (
     [convolutional] filters=6 size=3 stride=2 groups=3 activation=elu [local] filters=5 size=2 activation=leaky
     [dropout] [connected] output=117 activation=linear [detection] classes=3 coords=4 side=3 num=2 softmax=1""",
     "[convolutional] filters=3 size=2 stride=3 [avgpool] [softmax]",
-    "[conv] filters=4 [conv] filters=4 groups=4 size=3 stride=2 [connected] output=3 [cost]",
+    "[conv] filters=4 [conv] filters=4 groups=4 size=3 stride=2 [shortcut] from=0 [conn] output=3 [cost]",
     """adam=1 [conv] filters=8 size=4 stride=4 [conv] filters=8 groups=8 size=3 pad=1 activation=mish
     [shortcut] from=0 activation=swish [avgpool] [scale_channels] from=2 [max] size=3 stride=3 [upsample]
     [reorg] stride=2 [route] layers=-1,5 [conv] filters=16 [yolo] classes=3 num=2 anchors=9,9,20,20 iou_loss=ciou""",

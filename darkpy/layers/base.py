@@ -107,6 +107,7 @@ class Layer:
     details = ""  # for the summary
     flat_input = False  # takes its input as a vector in Darknet's order
     idle_in_inference = False  # its output is then its input
+    runs_on_host = False  # it does more than launch kernels, so its pass cannot be recorded
     kept_floats = 0  # per image, from the forward pass for the backward pass
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:

@@ -23,6 +23,7 @@ class CustomLayer(Layer):
     """
 
     wants_cupy = False
+    runs_on_host = True
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)

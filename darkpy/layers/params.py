@@ -60,6 +60,8 @@ class Params(Mapping[str, Floats]):
     >>> layer.params["weights"] = layer.params["weights"] * 2
     """
 
+    edits = 0  # of any layer's arrays, so that a plan can tell at a glance that none has changed
+
     def __init__(self, **specs: Param) -> None:
         self.specs = specs
         self.tensors: dict[str, Tensor] = {}
@@ -107,6 +109,7 @@ class Params(Mapping[str, Floats]):
 
     def changed(self) -> None:
         self._fresh.clear()
+        Params.edits += 1
 
     def derived(self, name: str, compute: Callable[[T | None], T]) -> T:
         """Something computed from the arrays, kept until they change. `compute` gets its last result to reuse."""

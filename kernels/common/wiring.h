@@ -11,13 +11,17 @@ KERNEL void copy_channels(Items items, int count, const float* x, int x_width, i
     });
 }
 
+// The usual [shortcut], between equal shapes.
+KERNEL void weighted_sum(Items values, const float* x, float alpha, const float* other, float beta, float* y) {
+    for (i64 i : values) y[i] = (x ? alpha * x[i] : 0) + (other ? beta * other[i] : 0);
+}
+
 // One of the two tensors that a [shortcut] pairs up (shortcut_cpu). It takes part with every step-th pixel.
 struct Side {
     int height, width, channels, step;
 
     // The other side's pixel that is paired with this one, or -1.
     DEVICE i64 partner(i64 pixel, Side other) const {
-        if (step == 1 && other.step == 1 && width == other.width && height == other.height) return pixel;
         int y = pixel / width % height, x = pixel % width;
         if (y % step || x % step || y / step >= lesser(height, other.height) || x / step >= lesser(width, other.width))
             return -1;

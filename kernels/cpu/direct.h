@@ -46,8 +46,9 @@ struct Padded {
 };
 
 // sums [count, PANEL] = windows [count, size, row] * panel [size, row, PANEL]
-inline void multiply_windows(const float* const* windows, int count, int size, int row, i64 row_stride,
-                             const float* panel, float* sums) {
+template <int VECTORS>
+void multiply_windows(const float* const* windows, int count, int size, int row, i64 row_stride, const float* panel,
+                      float* sums) {
     // A slab of the panel stays in the first-level cache while all windows pass. Short rows share a slab.
     constexpr int SLAB = 4096 / PANEL;
     int rows_together = clamped(SLAB / row, 1, size);
@@ -56,7 +57,7 @@ inline void multiply_windows(const float* const* windows, int count, int size, i
             int depth = lesser(SLAB, row - k), last = lesser(ky + rows_together, size);
             const float* slab = panel + (i64(ky) * row + k) * PANEL;
             Lookahead ahead(slab + depth * PANEL, row >= SLAB ? SLAB * PANEL : 0, divide_up(count, TILE_ROWS));
-            for_tiles(count, [&](int first, auto tile) INLINED {
+            for_tiles<VECTORS>(count, [&](int first, auto tile) INLINED {
                 ahead.step();
                 tile.aim([&](int r) INLINED { return windows[first + r]; });
                 tile.start(sums + first * PANEL, PANEL, ky > 0 || k > 0);
@@ -67,9 +68,59 @@ inline void multiply_windows(const float* const* windows, int count, int size, i
         }
 }
 
+// Some pixels times one panel, finished and stored straight from the registers.
+template <int VECTORS, class Lanes>
+void multiply_pixels(const float* x, int count, int channels, const float* panel, int first_filter, int filters,
+                     Lanes last, Finish finish, float* y) {
+    // Copied, so that the loop need not ask whether there is a gain, nor read it again after each store.
+    Floats gain[VECTORS], shift[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+        auto load = [&](const float* p) INLINED { return v + 1 < VECTORS ? whole.load(p) : last.load(p); };
+        gain[v] = finish.gain ? load(finish.gain + first_filter + v * LANES) : splat(1);
+        shift[v] = finish.shift ? load(finish.shift + first_filter + v * LANES) : Floats{};
+    }
+    for_tiles<VECTORS>(count, [&](int first, auto tile) INLINED {
+        tile.aim([&](int r) INLINED { return x + i64(first + r) * channels; });
+        tile.start(nullptr, 0, false);
+        tile.multiply_add(0, 1, panel, PANEL, channels);
+        UNROLL for (int r = 0; r < decltype(tile)::rows; ++r)
+            UNROLL for (int v = 0; v < VECTORS; ++v) {
+                Floats z = tile.sum[r][v] * gain[v] + shift[v], value = rectify(z, z, finish.activator.slope);
+                float* out = y + i64(first + r) * filters + first_filter + v * LANES;
+                if (v + 1 < VECTORS) whole.store(out, value);
+                else last.store(out, value);
+            }
+    });
+}
+
+// A 1 x 1 convolution over few channels, with a rectifier. There the bookkeeping of the general form would cost more
+// than the products.
+inline void convolve_shallow(const float* x, i64 pixels, int channels, const float* packed, int filters, Finish finish,
+                             float* y) {
+    Sharing sharing(pixels, clamped(6144 / greater(channels, filters) / 6 * 6, 48, 384), divide_up(filters, PANEL));
+    parallel_for(sharing.tasks(), [&](i64 task) {
+        Items rows = sharing.rows_of(task);
+        for (i64 panel : sharing.panels_of(task)) {
+            int width = lesser<int>(PANEL, filters - panel * PANEL);
+            auto run = [&](auto multiply, auto last) {
+                multiply(x + rows.first * channels, rows.last - rows.first, channels, packed + panel * channels * PANEL,
+                         panel * PANEL, filters, last, finish, y + rows.first * filters);
+            };
+            if (width == PANEL) run(multiply_pixels<2, Whole>, whole);
+            else if (width > LANES) run(multiply_pixels<2, Partial>, Partial{width - LANES});
+            else if (width == LANES) run(multiply_pixels<1, Whole>, whole);
+            else run(multiply_pixels<1, Partial>, Partial{width});
+        }
+    });
+}
+
 // x [N, H, W, C] -> y [N, OH, OW, filters], or half that height and width with `pool`.
 inline void convolve_direct(const float* x, int batch, Window w, const float* packed, int filters, int groups,
                             const float* gain, const float* shift, int activation, int pool, float* y) {
+    bool pointwise = w.size == 1 && w.stride == 1 && w.margin == 0 && groups == 1;
+    if (pointwise && w.channels <= 256 && !pool && is_rectifier(activation))
+        return convolve_shallow(x, w.input_index(batch, 0, 0), w.channels, packed, filters,
+                                {gain, shift, Activator(activation), false}, y);
     constexpr int PIXELS = 96;
     Padded input(x, batch, w, groups, job_scratch.floats(Padded::floats_needed(batch, w, groups)));
     int side = pool ? 2 : 1, per_output = side * side, group_filters = filters / groups;
@@ -92,8 +143,9 @@ inline void convolve_direct(const float* x, int batch, Window w, const float* pa
         }
         for (i64 panel : sharing.panels_of(task / groups)) {
             alignas(64) float sums[PIXELS * PANEL];
-            multiply_windows(windows, count, w.size, row, input.width * input.depth,
-                             packed + (group * panels + panel) * w.size * row * PANEL, sums);
+            auto multiply = group_filters - panel * PANEL > LANES ? multiply_windows<2> : multiply_windows<1>;
+            multiply(windows, count, w.size, row, input.width * input.depth,
+                     packed + (group * panels + panel) * w.size * row * PANEL, sums);
             for_vectors(lesser<int>(PANEL, group_filters - panel * PANEL), [&](int c, auto lanes) INLINED {
                 int filter = group * group_filters + panel * PANEL + c;
                 const float* z = sums + c;

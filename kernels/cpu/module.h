@@ -90,7 +90,7 @@ inline void define_module(py::module_& module) {
     DEFINE(anchored_forward), DEFINE(anchored_loss), DEFINE(anchored_decode), DEFINE(add_values), DEFINE(adam_update);
     DEFINE(depthwise), DEFINE(depthwise_input_gradient), DEFINE(depthwise_weight_sums), DEFINE(finish_depthwise_sums);
     DEFINE(copy_channels), DEFINE(shortcut), DEFINE(upsample), DEFINE(upsample_backward), DEFINE(reorg);
-    DEFINE(scale_channels), DEFINE(scale_channels_backward), DEFINE(turn_depthwise);
+    DEFINE(scale_channels), DEFINE(scale_channels_backward), DEFINE(turn_depthwise), DEFINE(weighted_sum);
     DEFINE(sample_image), DEFINE(crop);
 #undef DEFINE
 }

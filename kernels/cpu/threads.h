@@ -25,8 +25,12 @@ struct FlushDenormals {
 #endif
 };
 
-// Threads take a job's tasks from one counter. The caller works too, and waits only for helpers that have joined,
-// so a helper that the system has not scheduled delays nothing.
+// The index-th of `count` nearly equal runs of 0..total.
+inline Items run_of(i64 total, i64 count, i64 index) { return {total * index / count, total * (index + 1) / count}; }
+
+// Each thread starts on its own run of a job's tasks, so that from layer to layer it meets the part of the image that
+// is already in its cache. Then it helps with the others' runs. The caller works too, and waits only for helpers that
+// have joined, so a helper that the system has not scheduled delays nothing.
 class Pool {
   public:
     static inline thread_local int threads = 1;  // for the calling thread's next jobs
@@ -40,24 +44,31 @@ class Pool {
     void run(i64 count, const std::function<void(i64)>& task) {
         std::lock_guard<std::mutex> one_job_at_a_time(turn);
         for (; helpers < threads - 1; ++helpers) std::thread(&Pool::help, this, helpers).detach();
-        job = &task, tasks = count, next = 0, failure = nullptr;
+        job = &task, failure = nullptr, team = clamped<i64>(count, 1, threads);
+        for (int i = 0; i < team; ++i) {
+            Items own = run_of(count, team, i);
+            shares[i].next = own.first, shares[i].last = own.last;
+        }
         {
             std::lock_guard<std::mutex> lock(bed);
-            wanted = lesser<i64>(threads, count) - 1;
+            wanted = team - 1;
             ++serial;
         }
         if (wanted > 0) bell.notify_all();
-        work();
+        work(0);
         wanted = 0;
         while (working > 0) std::this_thread::yield();
         if (failure) std::rethrow_exception(failure);
     }
 
   private:
-    void work() {
+    void work(int rank) {
         [[maybe_unused]] FlushDenormals flush;
         try {
-            for (i64 i; (i = next++) < tasks;) (*job)(i);
+            for (int offset = 0; offset < team; ++offset) {
+                Share& share = shares[(rank + offset) % team];
+                for (i64 i; (i = share.next++) < share.last;) (*job)(i);
+            }
         } catch (...) {
             std::lock_guard<std::mutex> lock(bed);
             failure = std::current_exception();
@@ -76,7 +87,7 @@ class Pool {
             }
             seen = serial;
             ++working;
-            if (rank < wanted) work();
+            if (rank < wanted) work(rank + 1);
             --working;
         }
     }
@@ -84,19 +95,19 @@ class Pool {
     std::mutex turn, bed;
     std::condition_variable bell;
     std::atomic<u64> serial{0};
-    std::atomic<i64> next{0};
     std::atomic<int> wanted{0}, working{0};
     const std::function<void(i64)>* job = nullptr;
     std::exception_ptr failure;
-    i64 tasks = 0;
-    int helpers = 0;
+    int helpers = 0, team = 1;
+
+    struct alignas(64) Share {
+        std::atomic<i64> next;
+        i64 last;
+    } shares[1024];  // MAX_THREADS in darkpy/backends/cpu
 };
 
 // How work is cut into tasks may follow the number of threads. The order of a sum's terms never does.
 template <class Task> void parallel_for(i64 count, Task task) { Pool::shared().run(count, std::ref(task)); }
-
-// The index-th of `count` nearly equal runs of 0..total.
-inline Items run_of(i64 total, i64 count, i64 index) { return {total * index / count, total * (index + 1) / count}; }
 
 template <class Task> void parallel_runs(i64 total, Task task) {
     i64 count = lesser<i64>(total, 8 * Pool::threads);

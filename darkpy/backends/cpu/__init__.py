@@ -3,6 +3,8 @@
 import math
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,7 @@ class CpuBackend(Backend):
             raise DarkpyError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
         instruction_set = instruction_set or native.instruction_sets()[0]
         self._module = native.load(instruction_set)
+        self._tape: list[Callable[[], None]] | None = None
         self._panel: int = self._module.PANEL
         self.description = f"cpu ({instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}), fp32"
 
@@ -64,7 +67,26 @@ class CpuBackend(Backend):
         return available_memory()
 
     def _call(self, kernel: str, *arguments: object) -> None:
-        getattr(self._module, kernel)(self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments])
+        call = partial(
+            getattr(self._module, kernel), self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments]
+        )
+        call()
+        if self._tape is not None:
+            self._tape.append(call)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """In a small network, choosing kernels and their arguments takes a third of the time."""
+        tape = self._tape = []
+        try:
+            work()
+        finally:
+            self._tape = None
+
+        def replay() -> None:
+            for call in tape:
+                call()
+
+        return replay
 
     def launch(self, kernel: str, items: int, *arguments: object) -> None:
         self._call(kernel, items, *arguments)
