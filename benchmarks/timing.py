@@ -42,5 +42,5 @@ def provenance(*modules):
     commit = subprocess.run(
         ["git", "describe", "--always", "--dirty"], cwd=Path(__file__).parent, capture_output=True, text=True
     )
-    versions = ", ".join(f"{module.__name__} {module.__version__}" for module in modules)
-    return f"commit {commit.stdout.strip() or 'unknown'}, {platform.machine()}, {versions}"
+    versions = [f"{module.__name__} {module.__version__}" for module in modules]
+    return ", ".join([f"commit {commit.stdout.strip() or 'unknown'}", platform.machine(), *versions])

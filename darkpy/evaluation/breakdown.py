@@ -1,4 +1,4 @@
-"""The paper's error analysis (its section 4.2, after Hoiem et al., 2012): why the best detections are wrong."""
+"""The paper's error analysis, after Hoiem et al. (2012): why the best detections are wrong."""
 
 import numpy as np
 
