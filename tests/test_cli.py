@@ -85,6 +85,12 @@ def test_tiny_darknet_names_dog_breeds(cli, data):
     assert list(uncropped) == list(published) and uncropped == pytest.approx(published, abs=0.004)
 
 
+def test_a_folder_with_a_coco_file_points_to_it(cli):
+    put("set/a.jpg", blank())
+    put("set/instances.json", "{}")
+    assert "set/instances.json, give that as --data" in cli("check", "--data", "set", status=2).out
+
+
 def test_summary_and_partial(cli, model):
     out = cli("summary", "cfg/yolov1.cfg").out
     assert "197,328,243 parameters, 40.42 GFLOP" in out and re.search(r"28 +local .* 7x7x256 +115,618,048", out)
@@ -119,6 +125,7 @@ def test_train_and_valid_find_vocdevkit(cli, model):
 def test_check_lists_every_problem_or_draws_samples(cli, model):
     out = cli("check", "--data", "set", model[0], "--draw", "samples.png").out
     assert re.search(r"images +8 +3", out) and "No problems" in out and Image.open("samples.png").size == (140, 140)
+    put("set/classes.txt", Path("net.names").read_text())
     put("set/JPEGImages/0_train_1.txt", "0 5 5 5 5\n1 .5 .5\n9 .5 .5 .1 .1\n8 .5 .5 .1 .1")
     put("set/JPEGImages/0_val_0.jpg", "")
     result = cli("check", "--data", "set", status=2)

@@ -185,6 +185,17 @@ def test_names_that_look_the_same_are_one_class():
     assert read("set").names == ["café noir"]
 
 
+def test_a_converted_voc_folder_keeps_its_names_and_difficult_boxes():
+    put("set/JPEGImages/a.jpg", blank())
+    put("set/Annotations/a.xml", voc_xml([voc_object("cat", 41, 16, 61, 36, "<difficult>1</difficult>")]))
+    put("set/labels/a.txt", "")  # as voc_label.py leaves it
+    assert read("set").names == ["cat"] and read("set").samples[0].difficult.tolist() == [True]
+    put("set/JPEGImages/b.jpg", blank())
+    put("set/labels/b.txt", "0 .5 .5 .1 .1")
+    with pytest.raises(DarkpyError, match=r"b.txt: numbers its classes, while XML files name them"):
+        read("set")
+
+
 def test_a_phone_photo_is_upright_in_training():
     exif = Image.Exif()
     exif[0x0112] = 6

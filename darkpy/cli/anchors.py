@@ -18,7 +18,7 @@ def anchors(
     height: Annotated[int | None, typer.Option(min=1, help="The input's height: the cfg's, or 416.")] = None,
     resize: options.Resize = None,
 ) -> None:
-    """Cluster a dataset's boxes by IoU, and print the anchors= line for a cfg."""
+    """Cluster a dataset's boxes into anchors."""
     import numpy as np
 
     from darkpy.architecture import Architecture

@@ -19,7 +19,7 @@ def check(
         Path | None, typer.Option(help="Draw 16 augmented training samples in this picture. Needs CFG.")
     ] = None,
 ) -> None:
-    """Count a dataset's images and boxes, decode every image, and list every problem."""
+    """Count a dataset's boxes and list every problem."""
     from darkpy.architecture import Architecture
     from darkpy.data.preview import preview
     from darkpy.data.sources import open_source

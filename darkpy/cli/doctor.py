@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def doctor(device: options.Device = "auto", threads: options.Threads = None) -> None:
-    """Report the driver, CuPy and the devices, and check each CUDA kernel against the CPU."""
+    """Report the devices and check each CUDA kernel."""
     from importlib import metadata
 
     from darkpy.backends import open_backend

@@ -15,7 +15,7 @@ def export(
     ] = None,
     names: options.Names = None,
 ) -> None:
-    """Write a network as ONNX, with a free batch size and decoded boxes."""
+    """Write a network as ONNX, with decoded boxes."""
     from darkpy.export import export_onnx
     from darkpy.model import load
 

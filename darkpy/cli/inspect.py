@@ -23,7 +23,7 @@ def inspect(
     precision: options.Precision = "fp32",
     threads: options.Threads = None,
 ) -> None:
-    """Show what each layer makes of an image, and diagnose the usual faults."""
+    """Trace an image through the layers, and diagnose."""
     from darkpy.debug.diagnose import diagnose
     from darkpy.debug.report import report
     from darkpy.formats.files import write_text

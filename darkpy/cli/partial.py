@@ -13,7 +13,7 @@ def partial(
     target: Annotated[Path, typer.Argument(metavar="OUT", help="The file to write.")],
     count: Annotated[int, typer.Argument(metavar="N", help="How many layers to keep. Pools count too.")],
 ) -> None:
-    """Keep the first N layers of a weights file, to start training another network from."""
+    """Keep the first N layers of a weights file."""
     from darkpy.storage import cut_weights
 
     cut_weights(cfg, source, target, count)

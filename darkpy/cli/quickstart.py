@@ -15,7 +15,7 @@ def quickstart(
     precision: options.Precision = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Train a small YOLOv1 on generated scenes, score it on unseen ones, and draw what it finds."""
+    """Train and score a small YOLOv1 on generated scenes."""
     from PIL import Image
 
     from darkpy.data.scenes import scenes

@@ -11,7 +11,7 @@ def summary(
     cfg: options.Cfg,
     weights: Annotated[Path | None, typer.Argument(help="A weights file to check against the cfg.")] = None,
 ) -> None:
-    """List a network's layers with their shapes, parameters and FLOPs."""
+    """List layers with shapes, parameters and FLOPs."""
     from darkpy.architecture import Architecture
     from darkpy.storage import WeightsFile
 

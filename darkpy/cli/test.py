@@ -38,7 +38,7 @@ def test(
     precision: options.Precision = "fp32",
     threads: options.Threads = None,
 ) -> None:
-    """Detect objects in images or video and draw them, or classify images."""
+    """Detect and draw objects, or classify images."""
     from darkpy.data.prefetch import prefetched
     from darkpy.drawing import draw_detections, save_picture
     from darkpy.formats.files import make_folder

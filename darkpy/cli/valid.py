@@ -39,7 +39,7 @@ def valid(
     precision: options.Precision = "fp32",
     threads: options.Threads = None,
 ) -> None:
-    """Score a network on labelled images: average precision, or top-1 and top-5 for a classifier."""
+    """Score a network on labelled images."""
     from darkpy.data.sources import DataFile, open_source
     from darkpy.evaluation import outputs, score
     from darkpy.evaluation.breakdown import error_breakdown

@@ -29,8 +29,10 @@ def label_candidates(image: Path) -> list[str]:
     return found
 
 
-def find_labels(image: Path) -> Path | None:
-    return next((Path(path) for path in label_candidates(image) if os.path.isfile(path)), None)
+def find_labels(image: Path, preferred: str) -> Path | None:
+    """Converted datasets keep both kinds of file. `preferred` is the suffix that then counts."""
+    candidates = sorted(label_candidates(image), key=lambda path: not path.endswith(preferred))
+    return next((Path(path) for path in candidates if os.path.isfile(path)), None)
 
 
 def measure(dataset: Dataset, image: Path) -> tuple[int, int]:
@@ -48,18 +50,26 @@ def make_sample(image: Path, size: tuple[int, int], labels: list[Label]) -> Samp
     return Sample(image, *size, corners, np.array(classes, np.int64), np.array([x.difficult for x in labels], bool))
 
 
-def add_with_boxes(dataset: Dataset, images: list[Path], classes: int | None) -> None:
-    """`classes` bounds the ids in label files, where the dataset has no names to do so."""
+def add_with_boxes(dataset: Dataset, images: list[Path], classes: int | None, preferred: str, numbered: bool) -> None:
+    """`classes` bounds the ids in label files, where the dataset has no names to do so.
+
+    `numbered` says that its names, if any, come from a list, and so tell what those ids mean.
+    """
     ids = {name: index for index, name in enumerate(dataset.names or [])}
     limit = len(dataset.names) if dataset.names else classes or 1 << 16
     for image in images:
         with dataset.collecting():
-            size, path = measure(dataset, image), None if dataset.labels_withheld else find_labels(image)
+            size, path = measure(dataset, image), None if dataset.labels_withheld else find_labels(image, preferred)
             if path is None:
                 dataset.unlabelled.append(image)
                 found = Labels(image)
             else:
                 found = read_voc_labels(path, *size) if path.suffix == ".xml" else read_darknet_labels(path)
+            if not numbered and any(isinstance(label.kind, int) for label in found.labels):
+                raise DarkpyError(
+                    f"{path}: numbers its classes, while XML files name them. "
+                    "List the names in order, in classes.txt or names=."
+                )
             dataset.errors += found.errors
             known = []
             for label in found.labels:

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from darkpy.data import annotate
@@ -40,6 +41,11 @@ class Source(ABC):
     @abstractmethod
     def every_image(self) -> list[Path]: ...
 
+    @property
+    def preferred_labels(self) -> str:
+        """XML has the class names and `difficult`. With a list of names, the .txt files are what goes with it."""
+        return ".txt" if self.listed_names else ".xml"
+
     def named_splits(self) -> list[str]:
         return [name for name in self.splits() if name != WHOLE] or self.splits()
 
@@ -62,7 +68,7 @@ class Source(ABC):
             return self.listed_names
         found: set[str] = set()
         for image in self.every_image():
-            if (path := annotate.find_labels(image)) and path.suffix == ".xml":
+            if (path := annotate.find_labels(image, self.preferred_labels)) and path.suffix == ".xml":
                 with suppress(DarkpyError):  # reported with the split that holds it
                     found |= read_voc_names(path)
         return sorted(found) or None
@@ -83,12 +89,18 @@ class Source(ABC):
         self.add(dataset, images, classes)
         if images and len(dataset.unlabelled) == len(images) and not dataset.labels_withheld:
             tried = "\n  ".join(annotate.label_candidates(images[0]))
-            dataset.errors.append(f"{dataset.title}: no image has a label file. For {images[0]}, tried:\n  {tried}")
+            hint = "".join(
+                f"\nIf the labels are in {path}, give that as --data." for path in islice(self.path.glob("*.json"), 1)
+            )
+            dataset.errors.append(
+                f"{dataset.title}: no image has a label file. For {images[0]}, tried:\n  {tried}{hint}"
+            )
         return dataset
 
     def add(self, dataset: Dataset, images: list[Path], classes: int | None) -> None:
         if not self.classifier:
-            return annotate.add_with_boxes(dataset, images, classes)
+            numbered = bool(self.listed_names) or not self.names
+            return annotate.add_with_boxes(dataset, images, classes, self.preferred_labels, numbered)
         ids = self.class_ids(dataset)
         for image in images:
             with dataset.collecting():
@@ -112,6 +124,10 @@ class DataFile(Source):
         self.results = written_path(results) if (results := section.text("results")) else None
         section.ignore("eval", "top", "map", "leaves")
         section.report_unread()
+
+    @property
+    def preferred_labels(self) -> str:
+        return ".txt"  # as in Darknet
 
     def _file(self, key: str) -> Path:
         return locate(

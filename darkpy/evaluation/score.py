@@ -8,7 +8,7 @@ import numpy as np
 
 from darkpy.data.dataset import Dataset, Sample
 from darkpy.data.prefetch import prefetched
-from darkpy.errors import DarkpyError, suggestion
+from darkpy.errors import DarkpyError, log, suggestion
 from darkpy.evaluation.coco import coco_average_precision, require_pycocotools
 from darkpy.evaluation.precision import Boxes, Curve, curves
 from darkpy.formats.coco import SPELLINGS
@@ -63,6 +63,7 @@ def match_classes(network: Network, dataset: Dataset) -> tuple[list[str], list[i
     if network.names == [str(number) for number in range(classes)] != dataset.names:  # the network has no names
         if len(dataset.names) != classes:
             raise DarkpyError(f"{dataset.title}: has {len(dataset.names)} classes, but the network has {classes}")
+        log.info("The network has no class names, so its classes are taken to be in the dataset's order.")
         return dataset.names, list(range(classes))
     if network.names == dataset.names:
         return dataset.names, list(range(classes))
