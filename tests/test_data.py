@@ -291,6 +291,7 @@ def test_mutated_labels_are_read_or_refused(rng):
             except DarkpyError:
                 refused += 1
         assert 0 < refused < 150
+        Path(path).unlink()
 
 
 @pytest.mark.parametrize("options", ["", "letter_box=1", "mosaic=1", "mosaic=1 letter_box=1"])

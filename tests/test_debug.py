@@ -252,6 +252,11 @@ def test_our_layers_pass_the_gradient_check(device, text):
     assert len(check.results) >= 4 and max(result.error for result in check.results) > 0
 
 
+def test_the_gradient_check_copes_with_arrays_that_are_almost_zero(net):
+    edit(net, 1, "biases", lambda biases: biases.__imul__(1e-9))
+    assert not net.check_gradients([1]).failed
+
+
 def test_the_gradient_check_notices_five_percent(net, monkeypatch):
     backward = MaxPool.backward
 

@@ -127,14 +127,23 @@ class _Bench:
         """The median over several directions, relative to the size that either side typically has."""
         (tensor, gradient), errors = self.variables[name], []
         start = self.ops.download(tensor)
-        middle, step = self._run(tensor, start), 1e-3 * (_rms(start) or 1)
-        for trial in range(DIRECTIONS + 1):
+        middle = self._run(tensor, start)
+
+        def probe(step: float) -> tuple[Any, Any, Any]:
             direction = (self.rng.random(start.shape, np.float32) - 0.5) * np.float32(step)
-            above, below = self._run(tensor, start + direction), self._run(tensor, start - direction)
+            return direction, self._run(tensor, start + direction), self._run(tensor, start - direction)
+
+        step = 1e-3 * (_rms(start) or 1)
+        for _ in range(5):  # a trained array can be almost zero, and then its own size is no guide
+            _, above, below = probe(step)
+            factor = float(np.clip(2 * MOVE * _rms(middle) / (_rms(above - below) + 1e-30), 0.01, 100))
+            step *= factor
+            if 0.01 < factor < 100:
+                break
+
+        for _ in range(DIRECTIONS):
+            direction, above, below = probe(step)
             change = (above - below) / 2
-            if trial == 0:  # only finds the step
-                step *= float(np.clip(MOVE * _rms(middle) / (_rms(change) + 1e-30), 0.01, 100))
-                continue
             self._run(tensor, start)
             dy = np.ones(change.shape)
             if not self.is_head:
