@@ -23,7 +23,10 @@ ROWS = [f"cfg/{name}.cfg:{batch}" for name in ("yolov1", "yolov1-tiny") for batc
 
 
 def settle(network, x):
-    """Gives fresh weights the batch norm statistics of x, or a deep residual network would overflow."""
+    """Gives fresh weights the batch norm statistics of x, or a deep residual network would overflow.
+
+    A plain network needs none, and with them would amplify float32's rounding from layer to layer.
+    """
     plan = TrainingPlan(network.architecture, network.ops, len(x))
     plan.training.rolling_weight = 1
     plan.set_input(x)
@@ -73,7 +76,8 @@ def main():
             print("| Network | Batch | darkpy, ms | ONNX Runtime, ms | OpenVINO, ms | Ratio to the faster |")
             print("|---" * 6 + "|")
         x = np.random.default_rng(0).random((int(batch), *network.architecture.input_shape.darknet), np.float32)
-        settle(network, x)
+        if any(layer.section.kind == "shortcut" for layer in network.layers):
+            settle(network, x)
         functions = contenders(network, x, args.threads)
         for name, function in functions.items():
             for got, want in zip(functions["darkpy"](), function(), strict=True):
