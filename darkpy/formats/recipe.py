@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from darkpy.formats.cfg import Section
 
 POLICIES = ("constant", "steps", "step", "exp", "poly", "sigmoid", "random", "sgdr")
-UNIMPLEMENTED = ("mixup", "cutmix", "blur", "gaussian_noise", "clip", "label_smooth_eps", "center")  # in training
+UNIMPLEMENTED = (  # and so refused in training
+    *("mixup", "cutmix", "blur", "gaussian_noise", "center", "label_smooth_eps", "clip", "ema_alpha"),
+    *("adversarial_lr", "attention", "contrastive", "track", "dynamic_minibatch", "weights_reject_freq"),
+)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Convolutional(Weighted):
             padding = size // 2
         section.refuse(binary=0, xnor=0, flipped=0, dilation=1, antialiasing=0, stride_x=stride, stride_y=stride)
         section.refuse(share_index=-1_000_000_000, coordconv=0, sway=0, rotate=0, stretch=0, stretch_sway=0)
+        section.refuse_in_training(assisted_excitation=0, cbn=0, grad_centr=0)
         if input_shape.channels % groups or filters % groups:
             raise section.error(
                 f"has groups={groups}, which must divide both its {input_shape.channels} input channels "
