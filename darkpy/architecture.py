@@ -26,37 +26,28 @@ class Architecture:
         self.net, *self._sections = read_cfg(self.path)
         self.input_shape = _input_shape(self.net)
         self.recipe = read_recipe(self.net, self.input_shape.width)
-        self.letterbox = (resize or RESIZES[self.net.flag("letter_box")]) == "letterbox"
+        self.letterbox = resize == "letterbox" if resize else self.net.flag("letter_box")
         self.net.ignore("letter_box")
         try:
-            self.layers = _build(self._sections, self.input_shape)
+            self._adopt(_build(self._sections, self.input_shape))
         except SizeMismatch as error:
             raise DarkpyError(f"{error}{self._size_that_fits()}") from None
         self._check_heads()
         for section in (self.net, *self._sections):
             section.report_unread()
 
-    @property
-    def heads(self) -> list[Head]:
-        """The layers whose losses training lowers: all detectors, or else the last layer if it has one."""
-        return [x for x in self.layers if isinstance(x, Detector) or (x is self.layers[-1] and isinstance(x, Head))]
+    def _adopt(self, layers: list[Layer]) -> None:
+        self.layers, last = layers, layers[-1]
+        self.detectors = [layer for layer in layers if isinstance(layer, Detector)]
+        # The layers whose losses training lowers: all detectors, or else the last layer if it has one.
+        self.heads: list[Head] = [x for x in layers if isinstance(x, Detector) or (x is last and isinstance(x, Head))]
+        self.head = self.heads[-1] if self.heads else None  # the last speaks for all on what they share
+        self.outputs: list[Layer] = [*self.heads] or [last]
+        self.classes = self.head.classes if self.head else last.output_shape.channels
 
-    @property
-    def head(self) -> Head | None:
-        """The last head speaks for all on what they share."""
-        return self.heads[-1] if self.heads else None
-
-    @property
-    def detectors(self) -> list[Detector]:
-        return [layer for layer in self.layers if isinstance(layer, Detector)]
-
-    @property
-    def outputs(self) -> list[Layer]:
-        return [*self.heads] or self.layers[-1:]
-
-    @property
-    def classes(self) -> int:
-        return self.head.classes if self.head else self.layers[-1].output_shape.channels
+    def require_loss(self) -> None:
+        if not self.heads:
+            raise self.layers[-1].section.error("has no loss. End the cfg in a head, such as [softmax].")
 
     @property
     def first_learner(self) -> int:
@@ -68,7 +59,7 @@ class Architecture:
         """The same network at another input size, sharing this one's arrays."""
         other = copy.copy(self)
         other.input_shape = Shape(height, width, self.input_shape.channels)
-        other.layers = _build(self._sections, other.input_shape)
+        other._adopt(_build(self._sections, other.input_shape))
         for layer, original in zip(other.layers, self.layers, strict=True):
             if [spec.shape for spec in layer.params.specs.values()] != [
                 s.shape for s in original.params.specs.values()

@@ -156,8 +156,7 @@ class TrainingPlan(Plan):
         """
         ops, heads = self.ops, self.architecture.heads
         self.backward_steps, self.losses = [], []
-        if not heads:
-            raise self.architecture.layers[-1].section.error("has no loss. End the cfg in a head, such as [softmax].")
+        self.architecture.require_loss()
         first = 0 if everything else self.architecture.first_learner
         learns = {INPUT: everything}  # whether anything at or before a step wants its output's gradient
         for place, step in enumerate(self.steps):
@@ -211,12 +210,12 @@ class TrainingPlan(Plan):
 
     @staticmethod
     def bytes_needed(architecture: Architecture, batch: int) -> int:
-        """Roughly, beyond the weights themselves."""
+        """Roughly: the passes' values, and the weights with their packed copy and the update's state."""
         layers = architecture.layers
         largest = max(layer.output_shape.size for layer in layers)
         per_image = architecture.input_shape.size + 3 * largest
         per_image += sum(layer.output_shape.size + layer.kept_floats for layer in layers)
-        copies = 4 if architecture.recipe.adam else 2
+        copies = 5 if architecture.recipe.adam else 3
         return 4 * (batch * per_image + copies * sum(layer.params.size for layer in layers))
 
 

@@ -35,6 +35,10 @@ class Finish(NamedTuple):
     shift: Tensor | None
     activation: Activation
 
+    def width(self, z: Tensor) -> int:
+        """z's channels. For [local], each position's count apart."""
+        return z.shape[-1] if self.shift is None else self.shift.size
+
 
 UNFINISHED = Finish(None, None, Activation.linear)
 
@@ -282,7 +286,7 @@ class Backend(ABC):
         return self.workspace("sums", min(256, max(1, rows // 128)), 2, width)
 
     def activate(self, z: Tensor, finish: Finish, out: Tensor) -> None:
-        width = z.shape[-1] if finish.shift is None else finish.shift.size
+        width = finish.width(z)
         self.launch_rows("activate", z.size // width, width, z, width, *finish, out)
 
     def batch_moments(self, z: Tensor, out: Moments, rolling: Moments, rolling_weight: float) -> None:
@@ -308,7 +312,7 @@ class Backend(ABC):
         dscales: Tensor | None = None,
     ) -> None:
         """Turns dy into dz in place, and adds to dbiases and dscales. Batch norm passes its `moments`."""
-        width = z.shape[-1] if finish.shift is None else finish.shift.size
+        width = finish.width(z)
         rows, terms = z.size // width, self.workspace("terms", 2, width)
         mean, variance, fixed, old_divisor = moments or (None, None, False, False)
         if dbiases is not None:

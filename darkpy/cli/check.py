@@ -48,7 +48,8 @@ def check(
         raise DarkpyError(f"{len(problems)} problem{'s' * (len(problems) > 1)} in {data}")
     show("No problems.")
     if draw and architecture:
-        dataset = source.read(split or source.training_split(), architecture.classes)
+        shown = split or source.training_split()
+        dataset = datasets[splits.index(shown)] if shown in splits else source.read(shown, architecture.classes)
         if draw.resolve() in {path.resolve() for path in decoded}:
             raise DarkpyError(f"{draw}: is one of the dataset's images. Choose another name.")
         save_picture(preview(dataset, architecture), draw)

@@ -71,9 +71,10 @@ class Stepper:
 
     def replace(self, index: int, values: ArrayLike) -> None:
         """Sets a layer's output. Later layers that have already run will run again."""
-        self.run_to(index)
-        put(self.ops, values, self.plan.values[self._place(index)])
-        self._done = self._place(index) + 1
+        place = self._place(index)
+        self._advance(place + 1)
+        put(self.ops, values, self.plan.values[place])
+        self._done = place + 1
 
     def rewind(self, index: int) -> None:
         """Makes a layer and all later ones run again, as after a change to its weights."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from darkpy.debug.explain import BoxStory, CellStory, Guesses, HeadGrid
 from darkpy.debug.table import Table, Tabular
-from darkpy.debug.values import Values, statistics
+from darkpy.debug.values import Values, chosen, statistics
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike, explained, replacing
 
@@ -56,11 +56,10 @@ class Trace(Tabular):
     guesses: Guesses | None = None  # a detector's
 
     def __getitem__(self, index: int) -> LayerTrace:
-        if not -self.layer_count <= index < self.layer_count:
-            raise DarkpyError(f"there is no layer {index}: the network has layers 0 to {self.layer_count - 1}")
-        if index % self.layer_count not in self.layers:
+        [number] = chosen([index], self.layer_count)
+        if number not in self.layers:
             raise DarkpyError(f"layer {index} was not kept, or was fused away. This trace has {list(self.layers)}.")
-        return self.layers[index % self.layer_count]
+        return self.layers[number]
 
     def __iter__(self) -> Iterator[LayerTrace]:
         return iter(self.layers.values())

@@ -6,12 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from darkpy.data.dataset import Dataset
-from darkpy.errors import require
 from darkpy.evaluation.precision import Boxes
-
-
-def require_pycocotools() -> None:
-    require("pycocotools", "COCO's AP")
 
 
 def _image_ids(dataset: Dataset) -> list[int]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from darkpy.data.dataset import Dataset, Sample
 from darkpy.data.prefetch import prefetched
-from darkpy.errors import DarkpyError, log, suggestion
-from darkpy.evaluation.coco import coco_average_precision, require_pycocotools
+from darkpy.errors import DarkpyError, log, require, suggestion
+from darkpy.evaluation.coco import coco_average_precision
 from darkpy.evaluation.precision import Boxes, Curve, curves
 from darkpy.formats.coco import SPELLINGS
 from darkpy.formats.images import Pixels
@@ -113,7 +113,7 @@ def check_metric(metric: str) -> None:
     if metric not in PROTOCOLS:
         raise DarkpyError(f"unknown metric {metric}. {suggestion(metric, PROTOCOLS)}")
     if metric == "coco":
-        require_pycocotools()
+        require("pycocotools", "COCO's AP")
 
 
 def score_objects(findings: Findings, metric: str) -> Precision:

@@ -27,8 +27,7 @@ def settle_recipe(
     for name, value in (("batch", batch), ("subdivisions", subdivisions), ("max-batches", max_batches)):
         if value is not None and not 1 <= value < 2**31:
             raise DarkpyError(f"--{name} must be at least 1 and below 2^31, not {value}")
-    if architecture.head is None:
-        raise architecture.layers[-1].section.error("has no loss. End the cfg in a head, such as [softmax].")
+    architecture.require_loss()
     if architecture.first_learner == len(architecture.layers):
         raise DarkpyError(
             f"{architecture.path}: no layer with weights comes after stopbackward, so nothing would learn"
@@ -73,8 +72,7 @@ def check_memory(architecture: Architecture, ops: Backend) -> None:
         architecture = [architecture.resized(size.width, size.height) for size in sizes][-1]
 
     def needed(subdivisions: int) -> int:
-        weights = 4 * sum(layer.params.size for layer in architecture.layers)
-        return weights + TrainingPlan.bytes_needed(architecture, recipe.batch // subdivisions)
+        return TrainingPlan.bytes_needed(architecture, recipe.batch // subdivisions)
 
     if needed(recipe.subdivisions) > free:
         fitting = next((count for count in _divisors(recipe.batch) if needed(count) <= free), None)

@@ -95,7 +95,7 @@ class Loop:
         )
         loader = Loader(run.dataset, run.architecture, state.seed, min(CACHE_BYTES, available_memory() // 4))
         examples = loader.stream(state.step * state.batch, ahead=min(2 * state.batch, 128))
-        with closing(self.history), closing(examples), _deferred_signals() as signals:
+        with closing(self.history), closing(examples), self._advising(), _deferred_signals() as signals:
             started, first = time.monotonic(), state.step
             while state.step < self.max_batches:
                 before = time.monotonic()
@@ -131,10 +131,7 @@ class Loop:
                 self._save()
                 log.info(f"Step {self.state.step} is saved. Mend this, then add --resume.")
             raise
-        try:
-            return self.trainer.step_on(iter(batch))
-        except Diverged as error:
-            raise self._explained(error) from None
+        return self.trainer.step_on(iter(batch))
 
     def _scoring_due(self, finished: bool) -> bool:
         every = self.setup.options.score_every or max(100, self.max_batches // 20)
@@ -164,15 +161,18 @@ class Loop:
 
     def _save(self) -> None:
         started = time.monotonic()
-        try:
-            save_state(self.files.state, self.state, self.trainer)
-        except Diverged as error:
-            raise self._explained(error) from None
+        save_state(self.files.state, self.state, self.trainer)
         self.saved_step, self.saved_best = self.state.step, self.state.best_score
         save_weights(self.network, self.files.weights("last"))
         self.history.draw()
         self.save_at = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
 
-    def _explained(self, error: Diverged) -> Diverged:
-        kept = f"{self.files.weights('last')} holds step {self.saved_step}" if self.saved_step else "Nothing was saved"
-        return Diverged(f"{error}\n{kept}. Lower learning_rate, or add burn_in.")
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        """Adds to a divergence what is left of the run, and what to try."""
+        try:
+            yield
+        except Diverged as error:
+            last = self.files.weights("last")
+            kept = f"{last} holds step {self.saved_step}" if self.saved_step else "Nothing was saved"
+            raise Diverged(f"{error}\n{kept}. Lower learning_rate, or add burn_in.") from None

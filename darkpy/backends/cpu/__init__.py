@@ -75,7 +75,7 @@ class CpuBackend(Backend):
             self._tape.append(call)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """In a small network, choosing kernels and their arguments takes a third of the time."""
+        """In a small network, choosing kernels and their arguments takes a good part of the time."""
         tape = self._tape = []
         try:
             work()
