@@ -21,7 +21,7 @@ setup(
         "darkpy": ["py.typed"],
         "darkpy.debug": ["report.*"],
         "darkpy.cfg": ["*.cfg", "*.names"],
-        "darkpy.kernels": ["common/*.h", "cuda/*.cu"],
+        "darkpy.kernels": ["common/*.h", "cuda/*.cu", "cuda/*.h"],
     },
     include_package_data=False,
     ext_modules=[
@@ -34,6 +34,7 @@ setup(
                 "-O3",
                 "-ffp-contract=fast",
                 "-fno-math-errno",
+                "-fno-trapping-math",
                 "-fno-wrapv",
                 "-pthread",
                 *flags,

@@ -1,113 +1,115 @@
-"""Inference and a training step, darkpy beside eager PyTorch, with the same weights, inputs and threads.
+"""darkpy beside PyTorch at its best, with the same weights, inputs, precision and threads.
 
-    python benchmarks/against_pytorch.py [--device cuda] [--precision tf32] [infer|train:CFG:BATCH ...]
+    python benchmarks/against_pytorch.py [--device cuda] [--minutes 8] [WORK:CFG:BATCH:PRECISION ...]
 
-Answers are checked before anything is timed. Inputs are already on the device.
+WORK is infer, train, memory (of training), files (training from JPEGs) or detect (from a JPEG's bytes to boxes).
+The headline rows come first. Each runs in a process of its own and is added to --results when it ends, so the same
+command goes on where it stopped, and tries failed rows again after the others.
 """
 
 import argparse
+import json
 import os
-from dataclasses import replace
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
 
-import numpy as np
-import torch
-import twin
-from timing import check, provenance, race
+from timing import provenance
 
-import darkpy
-from darkpy.data.scenes import scenes
-from darkpy.layers import Dropout
-from darkpy.training.trainer import Trainer
-
+V1, TINY, V3 = (f"cfg/{name}.cfg" for name in ("yolov1", "yolov1-tiny", "yolov3"))
+FASTEST = Path(os.environ.get("DARKPY_TEST_DATA", ""), "yolo-fastest-1.1/yolo-fastest-1.1.cfg")
+HEADLINES = (("infer", 1), ("infer", 64), ("train", 64))
 ROWS = {
-    "cpu": [("infer", 1), ("infer", 8), ("train", 8)],
-    "cuda": [("infer", 1), ("infer", 64), ("train", 64)],
+    "cpu": [
+        *(f"{work}:{cfg}:{n}:fp32" for cfg in (V1, TINY) for work, n in (("infer", 1), ("infer", 8), ("train", 8))),
+        f"memory:{V1}:8:fp32",
+    ],
+    "cuda": [
+        *(f"{work}:{V1}:{n}:bf16" for work, n in (*HEADLINES, ("files", 64), ("memory", 64), ("detect", 1))),
+        *(f"{work}:{TINY}:{n}:bf16" for work, n in HEADLINES),
+        *(f"infer:{cfg}:{n}:bf16" for cfg in [V3, *[FASTEST] * FASTEST.exists()] for n in (1, 64)),
+        *(f"{work}:{V1}:{n}:bf16" for work in ("infer", "train") for n in (3, 20)),
+        *(f"{work}:{V1}:{n}:{precision}" for precision in ("tf32", "fp32") for work, n in HEADLINES),
+    ],
 }
-RATE = 1e-4
 
 
-def inputs(network, batch, device):
-    height, width, channels = network.architecture.input_shape
-    x = np.random.default_rng(0).random((batch, channels, height, width), np.float32)
-    return x, torch.tensor(x, device=device).contiguous(memory_format=torch.channels_last)
+def measure(row, args):
+    import torch
+    import works
+
+    work, cfg, batch, precision = row.split(":")
+    setting = works.Setting(cfg, int(batch), precision, args.device, args.threads, args.seconds, args.compile)
+    figures, unit = getattr(works, work)(setting)
+    device = torch.cuda.get_device_name() if args.device == "cuda" else f"{args.threads} threads"
+    return {"figures": figures, "unit": unit, "where": f"{device}; {provenance(torch)}"}
 
 
-def inference(network, batch, device, tolerance):
-    model, (x, torch_x) = twin.build(network, device), inputs(network, batch, device)
-    if device == "cuda":
-        import cupy
+def run_apart(row, args, seconds):
+    """A record of the row's figures or of its failure. None if time ran out."""
+    options = [f"--{name}={getattr(args, name)}" for name in ("device", "threads", "seconds")]
+    command = [sys.executable, __file__, "--here", row, *options, "--compile" if args.compile else "--no-compile"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            with suppress(ProcessLookupError):  # with its loaders and compilers
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        return {"failed": err.strip().rpartition("\n")[2] or f"exit status {process.returncode}", "log": err[-4000:]}
+    return json.loads(out.splitlines()[-1])
 
-        x = cupy.asarray(x)
 
-    def theirs():
-        with torch.inference_mode():
-            y = model(torch_x)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return y
-
-    [y] = network.forward(x)
-    error = check("the output", y.get() if device == "cuda" else y, theirs().cpu(), tolerance)
-    return {"darkpy": lambda: network.forward(x), "PyTorch": theirs}, error
-
-
-def training(network, batch, device, tolerance):
-    architecture, ops, head = network.architecture, network.ops, network.layers[-1]
-    schedule = replace(architecture.recipe.schedule, policy="constant", burn_in=0, learning_rate=RATE)
-    architecture.recipe = replace(architecture.recipe, batch=batch, subdivisions=1, schedule=schedule)
-    x, torch_x = inputs(network, batch, device)
-    truth = np.stack([head.encode(s.corners, s.classes) for s in scenes(batch, head.classes, 8, 0).samples])
-    x, torch_truth, trainer = ops.upload(x), torch.tensor(truth, device=device), Trainer(network)
-    ops.write(truth, trainer.plan.training.truth)
-
-    def ours():
-        return trainer.step(lambda plan: plan.set_input(x)).loss
-
-    # The second loss depends on every gradient and on the update. Dropout is off, as the masks would differ.
-    dropouts = {layer: layer.probability for layer in network.layers if isinstance(layer, Dropout)}
-    for layer in dropouts:
-        layer.probability = 0
-    exact = twin.training_step(twin.build(network, device, training=True, exact=True), network, schedule)
-    error = check(
-        "the loss of two steps", [ours(), ours()], [exact(torch_x, torch_truth) for _ in range(2)], 10 * tolerance
-    )
-    del exact
-    for layer, probability in dropouts.items():
-        layer.probability = probability
-    step = twin.training_step(twin.build(network, device, training=True), network, schedule)
-    return {"darkpy": ours, "PyTorch": lambda: step(torch_x, torch_truth)}, error
+def table(rows, records):
+    lines = ["| Work | Network | Batch | Precision | darkpy | PyTorch | Ratio to its best |", "|---" * 7 + "|"]
+    for row in rows:
+        (work, cfg, batch, precision), record = row.split(":"), records.get(row, {})
+        cells = f"failed: {record['failed']} | |" if "failed" in record else "not run | |"
+        if "figures" in record:
+            (_, ours), *peers = record["figures"].items()
+            theirs = ", ".join(f"{value:.4g} {name}" for name, value in peers)
+            cells = f"{ours:.4g} {record['unit']} | {theirs} | {min(value for _, value in peers) / ours:.2f}"
+        lines.append(f"| {work} | {Path(cfg).name} | {batch} | {precision} | {cells} |")
+    places = {records[row]["where"] for row in rows if "where" in records.get(row, {})}
+    return "\n".join([*sorted(places), "", *lines])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("rows", nargs="*", help="such as infer:cfg/yolov1.cfg:3")
+    parser.add_argument("rows", nargs="*", help="such as infer:cfg/yolov1.cfg:3:fp32")
     parser.add_argument("--device", choices=ROWS, default="cpu")
-    parser.add_argument("--precision", choices=["fp32", "tf32"], default="fp32")
+    parser.add_argument("--minutes", type=float, default=60, help="for the whole command")
+    parser.add_argument("--results", type=Path, help="by default results/pytorch-DEVICE.jsonl; delete it to start anew")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--seconds", type=float, default=6, help="of timing for each row, at least")
+    parser.add_argument("--seconds", type=float, default=3, help="of timing for each row, at least")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="torch.compile too; default on a GPU")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    rows = args.rows or [
-        f"{work}:cfg/{name}.cfg:{n}" for name in ("yolov1", "yolov1-tiny") for work, n in ROWS[args.device]
-    ]
-    torch.set_num_threads(args.threads)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.precision == "tf32"
+    args.compile = args.device == "cuda" if args.compile is None else args.compile
+    if args.here:
+        return print(json.dumps(measure(args.rows[0], args)))
 
-    for index, row in enumerate(rows):
-        work, cfg, batch = row.split(":")
-        network = darkpy.load(cfg, device=args.device, precision=args.precision, threads=args.threads)
-        if index == 0:
-            print(f"{network.device}; {provenance(torch)}\n")
-            print("| Work | Network | Batch | darkpy, ms | PyTorch, ms | Ratio | Difference |\n" + "|---" * 7 + "|")
-        prepare = {"infer": inference, "train": training}[work]
-        contenders, error = prepare(network, int(batch), args.device, 1e-4 if args.precision == "fp32" else 1e-2)
-        ours, theirs = race(contenders, args.seconds).values()
-        name = os.path.basename(cfg)
-        print(
-            f"| {work} | {name} | {batch} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {error:.0e} |", flush=True
-        )
-        del network, contenders
-        torch.cuda.empty_cache()
+    deadline, rows = time.monotonic() + 60 * args.minutes, args.rows or ROWS[args.device]
+    results = args.results or Path(f"results/pytorch-{args.device}.jsonl")
+    results.parent.mkdir(parents=True, exist_ok=True)
+    results.touch()
+    records = {record["row"]: record for record in map(json.loads, results.read_text().splitlines())}
+    for row in sorted((row for row in rows if "figures" not in records.get(row, {})), key=records.__contains__):
+        print(f"{row} ...", file=sys.stderr, flush=True)
+        if time.monotonic() >= deadline or (record := run_apart(row, args, deadline - time.monotonic())) is None:
+            print("Out of time. The same command goes on from here.", file=sys.stderr)
+            break
+        records[row] = record
+        with results.open("a") as file:
+            print(json.dumps({"row": row, **record}), file=file)
+    print(table(rows, records))
+    sys.exit(any("failed" in records.get(row, {}) for row in rows))
 
 
 if __name__ == "__main__":

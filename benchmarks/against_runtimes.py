@@ -1,6 +1,6 @@
 """CPU inference, darkpy beside ONNX Runtime and OpenVINO, in float32 with equal threads.
 
-    python benchmarks/against_runtimes.py [CFG:BATCH ...]
+    python benchmarks/against_runtimes.py [CFG:BATCH[:WEIGHTS] ...]
 
 The peers run what `darkpy export` writes, so all three decode boxes too. Answers are checked before anything is timed.
 """
@@ -12,27 +12,14 @@ import tempfile
 import numpy as np
 import onnxruntime
 import openvino
-from timing import check, provenance, race
+from timing import calm, check, provenance, race
 
 import darkpy
 from darkpy.export import export_onnx
 from darkpy.layers.detector import candidates
-from darkpy.plan import Plan, TrainingPlan
+from darkpy.plan import Plan
 
 ROWS = [f"cfg/{name}.cfg:{batch}" for name in ("yolov1", "yolov1-tiny") for batch in (1, 8)]
-
-
-def settle(network, x):
-    """Gives fresh weights the batch norm statistics of x, or a deep residual network would overflow.
-
-    A plain network needs none, and with them would amplify float32's rounding from layer to layer.
-    """
-    plan = TrainingPlan(network.architecture, network.ops, len(x))
-    plan.training.rolling_weight = 1
-    plan.set_input(x)
-    plan.forward()
-    for layer in network.layers:
-        layer.params.changed()
 
 
 def contenders(network, x, threads):
@@ -69,15 +56,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=6, help="of timing for each row, at least")
     args = parser.parse_args()
     for index, row in enumerate(args.rows):
-        cfg, batch = row.rsplit(":", 1)
-        network = darkpy.load(cfg, device="cpu", threads=args.threads)
+        cfg, batch, *weights = row.split(":")
+        network = calm(darkpy.load(cfg, *weights, device="cpu", threads=args.threads))
         if index == 0:
             print(f"{network.device}; {provenance(onnxruntime, openvino)}\n")
             print("| Network | Batch | darkpy, ms | ONNX Runtime, ms | OpenVINO, ms | Ratio to the faster |")
             print("|---" * 6 + "|")
         x = np.random.default_rng(0).random((int(batch), *network.architecture.input_shape.darknet), np.float32)
-        if any(layer.section.kind == "shortcut" for layer in network.layers):
-            settle(network, x)
         functions = contenders(network, x, args.threads)
         for name, function in functions.items():
             for got, want in zip(functions["darkpy"](), function(), strict=True):

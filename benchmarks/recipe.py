@@ -36,13 +36,12 @@ def main():
         ours = time.perf_counter() - start
 
     network, recipe = run.trainer.network, run.architecture.recipe
-    step = twin.training_step(twin.build(network, "cpu", training=True), network, recipe.schedule)
+    step = twin.training_step(twin.build(network, "cpu", training=True), network)
     x, theirs, twin_losses = network.ops.empty((recipe.batch, *run.architecture.input_shape)), 0, []
     with closing(Loader(run.dataset, run.architecture, 0).stream(0, ahead=0)) as examples:
         for _ in range(args.steps):
             batch = [next(examples) for _ in x]
-            for example, out in zip(batch, x, strict=True):
-                network.ops.compose(example.pieces, out)
+            network.ops.compose([example.pieces for example in batch], x)
             truth = torch.tensor(np.stack([example.truth for example in batch]))
             start = time.perf_counter()
             twin_losses.append(step(torch.from_numpy(x).permute(0, 3, 1, 2), truth))

@@ -21,6 +21,15 @@ def check(what, got, want, tolerance):
     return error
 
 
+def calm(network):
+    """Weakens each residual branch of fresh weights, as training does, or the values would double with every block."""
+    for layer in network.layers[network.loaded_layers :]:
+        branch = [before for before in network.layers[: layer.index] if before.params][-1:]
+        if layer.section.kind == "shortcut" and "scales" in branch[0].params:
+            branch[0].params["scales"] = branch[0].params["scales"] / 5
+    return network
+
+
 def race(contenders, seconds, rounds=3):
     """Median milliseconds for each function. They take turns, so that a slow spell of the machine hits all."""
     times = {name: [] for name in contenders}

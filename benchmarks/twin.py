@@ -1,6 +1,7 @@
 """A darkpy network rebuilt in PyTorch with the same weights, written as a careful PyTorch user would: channels last,
 batch norm folded for inference, a vectorised loss and the fused optimiser."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -36,11 +37,6 @@ class UnbiasedNorm(nn.BatchNorm2d):
         return (x - mean) * torch.rsqrt(variance + self.eps) * self.weight[:, None, None] + self.bias[:, None, None]
 
 
-class Crop(nn.Module):
-    def forward(self, x):
-        return 2 * x - 1
-
-
 def convolution(layer, training, exact):
     w, params = layer.conv.window, layer.params
     conv = nn.Conv2d(w.channels, layer.conv.filters, w.size, w.stride, w.margin, groups=layer.conv.groups)
@@ -53,7 +49,24 @@ def convolution(layer, training, exact):
     return [conv, norm] if training else [nn.utils.fuse_conv_bn_eval(conv.eval(), norm.eval())]
 
 
-def modules(layer, training, exact):
+class Combine(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+class Yolo(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.register_buffer(
+            "is_size", (torch.arange(head.input_shape.channels) % (5 + head.classes) // 2 == 1)[:, None, None]
+        )
+
+    def forward(self, x):
+        return torch.where(self.is_size, x, x.sigmoid()).flatten(1)
+
+
+def module(layer, training, exact):
     match layer:
         case layers.Convolutional():
             found = convolution(layer, training, exact)
@@ -64,23 +77,104 @@ def modules(layer, training, exact):
             linear.weight, linear.bias = parameter(layer.params["weights"]), parameter(layer.params["biases"])
             found = [nn.Flatten(), linear]
         case layers.MaxPool():
-            return [nn.MaxPool2d(layer.window.size, layer.window.stride, layer.window.margin)]
+            return nn.MaxPool2d(layer.window.size, layer.window.stride, layer.window.margin)
         case layers.AvgPool():
-            return [nn.AdaptiveAvgPool2d(1)]
+            return nn.AdaptiveAvgPool2d(1)
         case layers.Dropout():
-            return [nn.Dropout(layer.probability)] if training else []
+            return nn.Dropout(layer.probability) if training else nn.Identity()
         case layers.Crop():
-            return [Crop()]
+            return Combine(lambda x: 2 * x - 1)
+        case layers.Route():
+            return Combine(lambda *xs: torch.cat(xs, 1) if len(xs) > 1 else xs[0])
+        case layers.Shortcut():
+            return Combine(torch.add)
+        case layers.Upsample():
+            return nn.Upsample(scale_factor=layer.window.stride)
+        case layers.Yolo():
+            return Yolo(layer)
         case layers.Softmax():
-            return [nn.Flatten(), nn.Softmax(1)]
+            return nn.Sequential(nn.Flatten(), nn.Softmax(1))
         case _:
-            return [nn.Flatten()]
-    return [*found, ACTIVATIONS[layer.activation.name]()]
+            return nn.Flatten()
+    return nn.Sequential(*found, ACTIVATIONS[layer.activation.name]())
+
+
+class Twin(nn.Module):
+    """Gives a list with each head's output. An output is let go after its last reader."""
+
+    def __init__(self, network, training, exact):
+        super().__init__()
+        self.parts = nn.ModuleList(module(layer, training, exact) for layer in network.layers)
+        self.sources = [layer.sources for layer in network.layers]
+        self.last_readers = {source: layer.index for layer in network.layers for source in layer.sources}
+        self.ends = [layer.index for layer in network.architecture.outputs]
+
+    def forward(self, x):
+        values = {-1: x}
+        for index, part in enumerate(self.parts):
+            values[index] = part(*(values[source] for source in self.sources[index]))
+            for source in self.sources[index]:
+                if self.last_readers[source] == index:
+                    values.pop(source, None)
+        return [values[end] for end in self.ends]
 
 
 def build(network, device, training=False, exact=False):
-    model = nn.Sequential(*(module for layer in network.layers for module in modules(layer, training, exact)))
-    return model.train(training).to(device, memory_format=torch.channels_last)
+    return Twin(network, training, exact).train(training).to(device, memory_format=torch.channels_last)
+
+
+def graphed(model, x):
+    """The model as one CUDA graph. Given x itself, it copies nothing."""
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        for _ in range(3):
+            model(x)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = model(x)
+
+    def replay(given):
+        if given is not x:
+            x.copy_(given)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def detect(model, images, network, thresh, device, dtype):
+    """For a [detection] head: each image's boxes and scores, best first. The few candidates meet on the host."""
+    head, size = network.layers[-1], network.architecture.input_shape[:2]
+    side, num, classes = head.grid[:3]
+    planes = [torch.from_numpy(np.array(image)).to(device).permute(2, 0, 1)[None] / 255 for image in images]
+    x = torch.cat([F.interpolate(plane, size, mode="bilinear", align_corners=True) for plane in planes])
+    torch.compiler.cudagraph_mark_step_begin()
+    found = []
+    for y in model(x.to(dtype, memory_format=torch.channels_last))[0].float().cpu().numpy():
+        shares, confidences, boxes = np.split(y, np.cumsum([classes, num]) * side**2)
+        scores = confidences.reshape(-1, num, 1) * shares.reshape(-1, 1, classes)
+        cell, box, kind = np.nonzero(scores > thresh)
+        scores, boxes = scores[cell, box, kind], boxes.reshape(-1, num, 4)[cell, box]
+        centres, sizes = (boxes[:, :2] + np.c_[cell % side, cell // side]) / side, boxes[:, 2:] ** 2
+        near, far, areas = centres - sizes / 2, centres + sizes / 2, sizes.prod(1)
+        shared = (np.minimum(far[:, None], far) - np.maximum(near[:, None], near)).clip(0).prod(2)
+        clashes, kept = (shared > head.max_iou * (areas[:, None] + areas - shared)) & (kind[:, None] == kind), []
+        for i in np.argsort(-scores):
+            kept += [] if clashes[i, kept].any() else [i]
+        found.append((np.c_[near, far][kept], scores[kept]))
+    return found
+
+
+class ClipGradient(torch.autograd.Function):
+    """What Darknet does to the gradient that enters [connected]."""
+
+    @staticmethod
+    def forward(context, y):
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.clamp(-1 / len(gradient), 1 / len(gradient))
 
 
 def detection_loss(y, truth, grid):
@@ -119,8 +213,8 @@ def detection_loss(y, truth, grid):
     return total / 2 / len(y)
 
 
-def training_step(model, network, schedule):
-    """A function of x and truth that takes one step of SGD and gives the loss."""
+def training_step(model, network, dtype=torch.float32, compiled=False):
+    """A function of x and truth that takes one step of SGD and gives the loss. The weights stay in float32."""
     recipe, grid = network.architecture.recipe, network.layers[-1].grid
     groups = [
         {
@@ -131,13 +225,19 @@ def training_step(model, network, schedule):
     ]
     optimiser = torch.optim.SGD(groups, 1, recipe.momentum, fused=True)
 
-    rates = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: learning_rate(schedule, done + 1))
+    rates = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda done: learning_rate(recipe.schedule, done + 1))
+
+    def loss_of(x, truth):
+        with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+            [y] = model(x)
+        return detection_loss(ClipGradient.apply(y.float()), truth, grid)
+
+    forward = torch.compile(loss_of, mode="reduce-overhead") if compiled else loss_of
 
     def step(x, truth):
+        torch.compiler.cudagraph_mark_step_begin()
         optimiser.zero_grad()
-        y = model(x)
-        y.register_hook(lambda gradient: gradient.clamp(-1 / len(x), 1 / len(x)))  # the clip before [connected]
-        loss = detection_loss(y, truth, grid)
+        loss = forward(x, truth)
         loss.backward()
         optimiser.step()
         rates.step()

@@ -9,7 +9,8 @@ import numpy as np
 
 from darkpy import views
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Backend, Floats, Piece, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Piece, Survivors, Tensor
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
 from darkpy.formats.images import ImageLike, read_image
@@ -62,9 +63,9 @@ class Network:
 
     def use_divisor(self, old: bool) -> None:
         for layer in self.layers:
-            if isinstance(layer, Weighted):
+            if isinstance(layer, Weighted) and layer.old_divisor != old:
                 layer.old_divisor = old
-                layer.params.changed()
+                layer.params.changed("rounded weights", "packed")
 
     def save(self, path: PathLike) -> None:
         """Writes Darknet weights, in the era of the file that was loaded unless they have been trained since."""
@@ -132,9 +133,7 @@ class Network:
 
         def find(plan: Plan, pieces: list[Piece]) -> list[Detections]:
             boxes, scores = candidates(ops, self.architecture.detectors, plan.outputs)
-            best = ops.download(scores).max(axis=(1, 2)).tolist()
-            ops.suppress(boxes, scores, *limits)
-            return list(map(self._detections, ops.download(boxes), ops.download(scores), best, pieces))
+            return list(map(self._detections, ops.suppress(boxes, scores, *limits), pieces))
 
         return self._look(image, find)
 
@@ -162,8 +161,7 @@ class Network:
         with self.lock:
             for images, plan in self._turns(len(sources)):
                 pieces = [self.fit(source) for source in sources[images]]
-                for i, piece in enumerate(pieces):
-                    self.ops.compose([piece], plan.input[i])
+                self.ops.compose([[piece] for piece in pieces], plan.input)
                 plan.forward(self.watchers)
                 results += interpret(plan, pieces)
         return results if sources is image else results[0]
@@ -178,14 +176,14 @@ class Network:
                 del self._plans[next(iter(self._plans))]
             yield slice(first, first + batch), self._plans[key]
 
-    def _detections(self, boxes: Floats, scores: Floats, best: float, piece: Piece) -> Detections:
+    def _detections(self, survivors: Survivors, piece: Piece) -> Detections:
         (height, width, _), shape = piece.pixels.shape, self.architecture.input_shape
-        classes, places = np.divmod(np.flatnonzero(scores), len(boxes))
+        classes, boxes, scores, best = survivors
         # Like correct_yolo_boxes, this takes a letterbox to be exactly centred, though its offset was rounded down.
         share = np.array([piece.patch.width / shape.width, piece.patch.height / shape.height])
-        centres, halves = (boxes[places, :2] - 0.5) / share + 0.5, abs(boxes[places, 2:]) / share / 2
+        centres, halves = (boxes[:, :2] - 0.5) / share + 0.5, abs(boxes[:, 2:]) / share / 2
         corners = np.nan_to_num(np.hstack([centres - halves, centres + halves])).clip(0, 1) * ((width, height) * 2)
-        found = zip(classes.tolist(), scores[classes, places].tolist(), corners.tolist(), strict=True)
+        found = zip(classes.tolist(), scores.tolist(), corners.tolist(), strict=True)
         result = Detections(Detection(c, self.names[c], score, tuple(box)) for c, score, box in found)
         result.sort(key=lambda detection: -detection.score)
         result.best_score = best

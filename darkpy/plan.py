@@ -3,7 +3,6 @@
 After its first pass a plan allocates nothing, and it never waits for the device.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,28 +13,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend, Replay
+from darkpy.backends.records import Tensor
 from darkpy.layers import Convolutional, MaxPool
 from darkpy.layers.base import Buffers, Head, Layer, Shape, Training
 from darkpy.layers.params import Params
+from darkpy.lifetimes import Lifetime, allocate
 
 INPUT = -1
 Gradients = dict[int, dict[str, Tensor]]  # by layer and array
 
 
-class Flatten(Layer):
-    """Puts a head's input in Darknet's order. It is a step of the plan only, and no section of the cfg."""
+class Adapter(Layer):
+    """Gives a layer an input in the type that it computes in and, for a head that wants it, in Darknet's order.
 
-    def __init__(self, head: Layer) -> None:
-        super().__init__(head.section, head.index, head.input_shape)
-        self.output_shape = Shape(1, 1, head.input_shape.size)
+    It is a step of the plan only, and no section of the cfg.
+    """
+
+    def __init__(self, reader: Layer, shape: Shape) -> None:
+        super().__init__(reader.section, reader.index, shape)
+        self.wide, self.flattens = reader.wide, reader.flat_input and shape.order_matters
+        self.output_shape = Shape(1, 1, shape.size) if self.flattens else shape
 
     def forward(self, ops: Backend, b: Buffers) -> None:
-        ops.transpose(b.x, self.input_shape.pixels, self.input_shape.channels, b.y)
+        if self.flattens:
+            return ops.transpose(b.x, self.input_shape.pixels, self.input_shape.channels, b.y)
+        ops.copy(b.x, b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dy is not None and b.dx is not None
-        ops.transpose(b.dy, self.input_shape.channels, self.input_shape.pixels, b.dx)
+        if self.flattens:
+            return ops.transpose(b.dy, self.input_shape.channels, self.input_shape.pixels, b.dx)
+        ops.copy(b.dy, b.dx)
 
 
 @dataclass(eq=False)
@@ -47,6 +56,10 @@ class Step:
     buffers: Buffers = field(init=False)
     merges: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # gradients to add to those of other readers
 
+    @property
+    def pools(self) -> bool:
+        return self.shape != self.layer.output_shape
+
     def forward(self, ops: Backend, watchers: Sequence["Watcher"] = ()) -> None:
         self.layer.forward(ops, self.buffers)
         for watch in watchers:
@@ -55,7 +68,10 @@ class Step:
     def backward(self, ops: Backend, watchers: Sequence["Watcher"] = ()) -> None:
         for watch in watchers:
             watch("before backward", self)
-        self.layer.backward(ops, self.buffers)
+        b = self.buffers
+        self.layer.backward(ops, b)
+        if b.loss is not None and b.dx is not None and b.training and b.training.scaling is not None:
+            ops.scale(b.dx, b.training.scaling)
         for watch in watchers:
             watch("backward", self)
         for part, total in self.merges:
@@ -66,32 +82,6 @@ Event = Literal["forward", "before backward", "backward"]
 Watcher = Callable[[Event, Step], None]
 
 
-@dataclass
-class Lifetime:
-    """A tensor that is needed from one moment of a pass to another, both included."""
-
-    shape: tuple[int, ...]
-    first: int
-    last: int
-
-
-def allocate(ops: Backend, needs: list[Lifetime], apart: bool) -> list[Tensor]:
-    """Unless they are wanted apart, tensors whose lifetimes do not meet share memory. `needs` is in order of birth."""
-    sizes: list[int] = []
-    busy_until: list[int] = []
-    homes = []
-    for need in needs:
-        size, free = math.prod(need.shape), [i for i, end in enumerate(busy_until) if end < need.first and not apart]
-        home = min(free, key=lambda i: abs(sizes[i] - size), default=len(sizes))
-        if home == len(sizes):
-            sizes.append(0)
-            busy_until.append(0)
-        sizes[home], busy_until[home] = max(sizes[home], size), need.last
-        homes.append(home)
-    blocks = [ops.empty((size,)) for size in sizes]
-    return [blocks[home][: math.prod(need.shape)].reshape(need.shape) for home, need in zip(homes, needs, strict=True)]
-
-
 class Plan:
     """The forward pass. Unless `fuse` is off, layers are fused and skipped. With `keep`, no output is overwritten."""
 
@@ -99,22 +89,26 @@ class Plan:
 
     def __init__(self, architecture: Architecture, ops: Backend, batch: int, fuse: bool = True, keep: bool = False):
         self.architecture, self.ops, self.batch = architecture, ops, batch
-        self.input = ops.empty((batch, *architecture.input_shape))
-        self.steps, self.places = _running_order(architecture, fuse, fuse and ops.fuses_pooling)
+        self.fused, training = fuse, self.training is not None
+        self.steps, self.places = _running_order(architecture, fuse and not training, fuse, ops.real != np.float32)
+        if fuse:  # before our buffers take the memory that the trials need
+            ops.tune([product for step in self.steps for product in step.layer.products(batch, step.pools, training)])
+        self.input = ops.empty((batch, *architecture.input_shape), ops.real)
         ends = [self.places[layer.index] for layer in architecture.outputs]
-        needs = [Lifetime((batch, *step.shape), place, place) for place, step in enumerate(self.steps)]
+        needs = [
+            Lifetime((batch, *step.shape), np.dtype(np.float32) if step.layer.wide else ops.real, place, place)
+            for place, step in enumerate(self.steps)
+        ]
         for place, reads in enumerate([*(step.reads for step in self.steps), ends]):
             for source in reads:
                 if source != INPUT:
                     needs[source].last = place
         self.values = [*allocate(ops, needs, keep), self.input]  # by place, so that INPUT finds the input
         for step, y in zip(self.steps, self.values, strict=False):
-            pool = step.shape != step.layer.output_shape
-            step.buffers = Buffers([self.values[source] for source in step.reads], y, self.training, pool)
+            step.buffers = Buffers([self.values[source] for source in step.reads], y, self.training, step.pools)
         self.outputs = [self.values[place] for place in ends]
-        self._recordable = self.training is None and not any(layer.runs_on_host for layer in architecture.layers)
-        self._replay: Callable[[], None] | None = None
-        self._edits = -1
+        self.recordable = not any(layer.runs_on_host for layer in architecture.layers)
+        self._replay, self._edits = Replay(ops, partial(run_forward, self.steps, ops)), Params.edits
 
     def set_input(self, x: Tensor) -> None:
         """From [N, C, H, W]."""
@@ -122,19 +116,23 @@ class Plan:
         self.ops.transpose(x, shape.channels, shape.pixels, self.input)
 
     def forward(self, watchers: Sequence[Watcher] = ()) -> None:
-        """The first pass after a change of weights packs them. In inference the second is recorded for the rest."""
-        if watchers or not self._recordable or self._edits != Params.edits:
-            self._edits, self._replay = Params.edits, None
-            _run(self.steps, self.ops, watchers)
-        elif self._replay:
-            self._replay()
+        if self._edits != Params.edits:  # then the next pass packs the weights, which must not be recorded
+            self._edits = Params.edits
+            self._replay.forget()
+        if watchers or self.training or not self.recordable:
+            run_forward(self.steps, self.ops, watchers)
         else:
-            self._replay = self.ops.record(partial(_run, self.steps, self.ops, ()))
+            self._replay()
 
 
-def _run(steps: list[Step], ops: Backend, watchers: Sequence[Watcher]) -> None:
+def run_forward(steps: Sequence[Step], ops: Backend, watchers: Sequence[Watcher] = ()) -> None:
     for step in steps:
         step.forward(ops, watchers)
+
+
+def run_backward(steps: Sequence[Step], ops: Backend, watchers: Sequence[Watcher] = ()) -> None:
+    for step in steps:
+        step.backward(ops, watchers)
 
 
 class TrainingPlan(Plan):
@@ -142,10 +140,10 @@ class TrainingPlan(Plan):
 
     training: Training
 
-    def __init__(self, architecture: Architecture, ops: Backend, batch: int) -> None:
+    def __init__(self, architecture: Architecture, ops: Backend, batch: int, fuse: bool = False) -> None:
         head = architecture.head
         self.training = Training(ops.upload(np.zeros(2, np.int64)), ops.empty((batch, head.truth_size if head else 0)))
-        super().__init__(architecture, ops, batch, fuse=False, keep=True)
+        super().__init__(architecture, ops, batch, fuse, keep=True)
         self.backward_steps: list[Step] = []
         self.losses: list[Tensor] = []
 
@@ -175,7 +173,7 @@ class TrainingPlan(Plan):
             for source in step.reads:
                 parts.append(len(needs) if learns[source] or is_head else None)
                 if parts[-1] is not None:
-                    needs.append(Lifetime(self.values[source].shape, time, time))
+                    needs.append(Lifetime(self.values[source].shape, self.values[source].dtype, time, time))
                 if learns[source]:
                     needs[totals.setdefault(source, len(needs) - 1)].last = time
             wiring.append((place, step, parts))
@@ -201,34 +199,39 @@ class TrainingPlan(Plan):
             self.backward_steps.append(step)
 
     def backward(self, watchers: Sequence[Watcher] = ()) -> None:
-        for step in self.backward_steps:
-            step.backward(self.ops, watchers)
+        run_backward(self.backward_steps, self.ops, watchers)
 
     def loss_terms(self) -> NDArray[np.float64]:
         """Summed over all images and heads since the losses were last cleared. Waits for the device."""
         return np.asarray(np.concatenate([self.ops.download(loss) for loss in self.losses]).sum(axis=0, dtype=float))
 
     @staticmethod
-    def bytes_needed(architecture: Architecture, batch: int) -> int:
+    def bytes_needed(architecture: Architecture, batch: int, value_bytes: int) -> int:
         """Roughly: the passes' values, and the weights with their packed copy and the update's state."""
         layers = architecture.layers
         largest = max(layer.output_shape.size for layer in layers)
         per_image = architecture.input_shape.size + 3 * largest
         per_image += sum(layer.output_shape.size + layer.kept_floats for layer in layers)
         copies = 5 if architecture.recipe.adam else 3
-        return 4 * (batch * per_image + copies * sum(layer.params.size for layer in layers))
+        return value_bytes * batch * per_image + 4 * copies * sum(layer.params.size for layer in layers)
 
 
-def _running_order(architecture: Architecture, skip_idle: bool, fuse_pools: bool) -> tuple[list[Step], dict[int, int]]:
+def _running_order(
+    architecture: Architecture, skip_idle: bool, fuse_pools: bool, two_types: bool
+) -> tuple[list[Step], dict[int, int]]:
     """The steps, and for each layer the place of the step that holds its output."""
     readers = Counter(source for layer in architecture.layers for source in layer.sources)
     steps: list[Step] = []
     places = {INPUT: INPUT}
     for layer in architecture.layers:
         reads = [places[source] for source in layer.sources]
-        if layer.flat_input and layer.input_shape.order_matters:
-            steps.append(Step(flatten := Flatten(layer), reads, flatten.output_shape, None))
-            reads = [len(steps) - 1]
+        for i, place in enumerate(reads):
+            shape, wide = (
+                (architecture.input_shape, False) if place == INPUT else (steps[place].shape, steps[place].layer.wide)
+            )
+            if (layer.flat_input and shape.order_matters) or (two_types and wide != layer.wide):
+                steps.append(Step(adapter := Adapter(layer, shape), [place], adapter.output_shape, None))
+                reads[i] = len(steps) - 1
         before = steps[-1].layer if steps and steps[-1].layer.index == layer.index - 1 else None
         poolable = isinstance(before, Convolutional) and before.can_pool and readers[before.index] == 1
         if fuse_pools and poolable and isinstance(layer, MaxPool) and layer.halves:

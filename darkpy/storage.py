@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Floats
+from darkpy.backends.records import Floats
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike, explained
 from darkpy.formats.weights import Header, read_header, write_weights

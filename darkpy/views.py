@@ -1,6 +1,6 @@
 """How an image is fitted to a network's input in inference."""
 
-from darkpy.backends.base import Piece
+from darkpy.backends.records import Piece
 from darkpy.backends.structs import Patch, View
 from darkpy.formats.images import Pixels
 from darkpy.layers.base import Shape

@@ -16,7 +16,7 @@ from darkpy.backends import open_backend
 from darkpy.backends.cpu import CpuBackend, native
 from darkpy.backends.cuda import probe
 from darkpy.cli.main import main
-from darkpy.errors import log
+from darkpy.errors import DarkpyError, log
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -26,13 +26,16 @@ def missing(what):
 
 
 @cache
-def backend(name):
+def backend(name, precision="fp32"):
     if name == "cuda":
         if obstacle := probe.obstacle():
             (pytest.fail if os.environ.get("DARKPY_REQUIRE_GPU") else pytest.skip)(obstacle)
-        return open_backend("cuda")
+        try:
+            return open_backend("cuda", precision)
+        except DarkpyError as error:  # the card lacks the format
+            pytest.skip(str(error))
     if name.startswith("emulator"):
-        return emulated_backend(descending=name.endswith("down"))
+        return emulated_backend(descending=name.endswith("down"), precision=precision)
     return CpuBackend(threads=3, instruction_set=None if name == "cpu" else name)
 
 
@@ -40,6 +43,12 @@ def backend(name):
 def ops(request):
     """Every back end: each instruction set that this processor runs, the emulator both ways, and a GPU."""
     return backend(request.param)
+
+
+@pytest.fixture(params=["emulator-up", "emulator-down", GPU])
+def cuda(request, precision):
+    """The CUDA back end, at the precision that the test is parametrized with."""
+    return backend(request.param, precision)
 
 
 @pytest.fixture(params=["cpu", GPU])

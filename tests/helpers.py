@@ -82,6 +82,15 @@ def darknet_order(ops, tensor):
     return ops.download(tensor).transpose(0, 3, 1, 2)
 
 
+def as_scores(survivors, boxes, classes):
+    """[classes, count], with zeros for the boxes that did not survive."""
+    scores = np.zeros((classes, len(boxes)), np.float32)
+    for class_id, box, score in zip(*survivors[:3], strict=True):
+        [[place]] = np.nonzero((boxes == box).all(axis=1))
+        scores[class_id, place] = score
+    return scores
+
+
 def random_truth(rng, head, batch):
     """For a [detection] head, about a third of the cells occupied. For a classifier, one-hot rows."""
     if not hasattr(head, "grid"):

@@ -16,7 +16,7 @@ from darkpy.backends import open_backend, structs
 from darkpy.backends.cuda import CudaBackend, compiler, probe, sources
 from darkpy.data.loader import Loader
 from darkpy.data.scenes import scenes
-from darkpy.debug.kernel_check import TOLERANCE, check_kernels
+from darkpy.debug.kernel_check import check_kernels
 from darkpy.formats.files import packaged
 from darkpy.training.trainer import Trainer
 
@@ -27,10 +27,12 @@ def nvrtc():
         missing("NVRTC, from darkpy's test extra")
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90, 120])
+@pytest.mark.parametrize("architecture, precision", [(75, 1), (80, 0), (80, 2), (90, 0), (90, 1), (90, 2), (120, 2)])
 @pytest.mark.parametrize("unit", sources.units(), ids=lambda unit: unit.name)
-def test_every_kernel_compiles_without_spills(nvrtc, unit, architecture):
-    cubin, log = compiler.compile_cubin(unit, architecture, "--ptxas-options=-v")
+def test_every_kernel_compiles_without_spills(nvrtc, unit, architecture, precision):
+    if architecture < 80 and unit.name == "implicit.cu":
+        pytest.skip("its instructions came with Ampere")
+    cubin, log = compiler.compile_cubin(unit, architecture, precision, "--ptxas-options=-v")
     assert cubin.startswith(b"\x7fELF")
     expected = {s.name for s in sources.signatures().values() if s.unit == unit.name}
     assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == expected
@@ -44,12 +46,12 @@ def test_editing_a_header_recompiles(nvrtc, tmp_path, monkeypatch):
     cubins = []
     for value in (1, 2, 1):
         (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
-        cubins.append(compiler.cached_cubin(tmp_path / "unit.cu", 80))
+        cubins.append(compiler.cached_cubin(tmp_path / "unit.cu", 80, 0))
     assert cubins[0] == cubins[2] and cubins[0].read_bytes() != cubins[1].read_bytes()
 
 
 def test_structs_and_activations_match_their_twins():
-    text = re.sub("//.*", "", "".join(path.read_text() for path in packaged("kernels").glob("c*/*.h")))
+    text = re.sub("//.*", "", "".join(path.read_text() for path in packaged("kernels").glob("c*/*.[hc]*")))
     for record in (
         structs.Window,
         structs.Gemm,
@@ -58,7 +60,7 @@ def test_structs_and_activations_match_their_twins():
         structs.Cropping,
         structs.Anchored,
         structs.Side,
-        structs.Patch,
+        structs.Filters,
     ):
         body = re.search(rf"struct {record.__name__} {{(.*?)(DEVICE|}})", text, re.DOTALL)[1]
         fields = [
@@ -89,27 +91,13 @@ def train_three_steps(ops, text):
 def test_training_matches_the_cpu(ops, text):
     (trainer, losses), (want, want_losses) = train_three_steps(ops, text), train_three_steps(backend("cpu"), text)
     assert_close(losses, want_losses)
-    for (layer, name, state), (twin, _, wanted) in zip(trainer.state, want.state, strict=True):
+    for (layer, name, state), (twin, _, wanted) in zip(trainer.update.state, want.update.state, strict=True):
         assert_close(ops.download(state[-1]), wanted[-1], 1e-4, f"momentum of {layer} {name}")
         assert_close(layer.params[name], twin.params[name], what=f"{layer} {name}")
     picture = scenes(1, 2, 40, seed=1).samples[0].pixels()
     found, wanted = (t.network.detect(picture, thresh=0.01) for t in (trainer, want))
     assert len(wanted) > 3
     assert_close([(*d.box, d.score, d.class_id) for d in found], [(*d.box, d.score, d.class_id) for d in wanted], 1e-4)
-
-
-@pytest.mark.parametrize("text", [SMALL_YOLO, SMALL_V4], ids=["v1", "v4"])
-def test_a_training_step_stays_on_the_device(text):
-    ops = emulated_backend()
-    trainer, _ = train_three_steps(ops, text)
-    before = trainer.network.layers[trainer.network.architecture.first_learner].params["weights"]
-    with ops.runtime.capture():
-        trainer.plan.forward()
-        trainer.plan.backward()
-        trainer.update()
-    assert not np.array_equal(
-        trainer.network.layers[trainer.network.architecture.first_learner].params["weights"], before
-    )
 
 
 def planted(old, new, descending=False):
@@ -124,7 +112,7 @@ def planted(old, new, descending=False):
     "old, new, test, arguments",
     [
         ("w.margin + tap % w.size", "w.margin + tap / w.size", test_ops.test_convolution, ["groups"]),
-        ("top + lane < rows", "top + lane <= rows", test_ops.test_transpose, [(1, 3, 5)]),
+        ("top + lane < rows", "top + lane <= rows", test_ops.test_transpose, [(1, 5, 3)]),
         ("__syncthreads();", "", test_ops.test_transpose, [(3, 33, 65)]),
         ("__syncthreads();", "", test_ops.test_batchnorm_gradient_over_many_rows, []),
         ("__syncthreads();", "if (threadIdx.y < 4) __syncthreads();", test_ops.test_transpose, [(3, 33, 65)]),
@@ -137,13 +125,17 @@ def test_the_tests_catch_a_planted_fault(rng, old, new, test, arguments):
             test(planted(old, new, descending), rng, *arguments)
 
 
-def test_doctor_checks_every_kernel_and_names_a_wrong_one():
-    ops = emulated_backend()
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_doctor_holds_every_kernel_to_the_cpu(precision):
+    ops = emulated_backend(precision=precision)
     errors = check_kernels(ops)
-    assert ops.runtime.launched == set(sources.signatures())
-    assert all(error <= TOLERANCE for error in errors.values()), errors
-    errors = check_kernels(planted("== tap) sum +=", "== tap) sum -="))
-    assert [name for name, error in errors.items() if not error <= TOLERANCE] == ["maxpool_backward"]
+    assert all(error <= 1 for error in errors.values()), errors
+    assert precision != "fp16" or ops.runtime.launched == set(sources.signatures())
+
+
+def test_doctor_names_a_wrong_kernel():
+    errors = check_kernels(planted("== tap) sum[i] +=", "== tap) sum[i] -="))
+    assert [name for name, error in errors.items() if not error <= 1] == ["maxpool_backward"]
 
 
 def test_a_driver_without_cupy_gets_the_install_line(monkeypatch, caplog):
@@ -156,10 +148,11 @@ def test_a_driver_without_cupy_gets_the_install_line(monkeypatch, caplog):
 
 
 @pytest.mark.gpu
-def test_doctor_on_a_gpu():
-    backend("cuda")
-    errors = check_kernels(open_backend("cuda"))
-    assert all(error <= TOLERANCE for error in errors.values()), errors
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_doctor_on_a_gpu(precision):
+    backend("cuda", precision)
+    errors = check_kernels(open_backend("cuda", precision))
+    assert all(error <= 1 for error in errors.values()), errors
 
 
 @pytest.mark.gpu

@@ -306,7 +306,7 @@ def test_boxes_follow_their_objects_through_augmentation(options):
     loader, ops, (rows, columns) = Loader(read("set"), net, 0), CpuBackend(), np.mgrid[:80, :100] + 0.5
     out, counts, centres = ops.empty(net.input_shape), [], []
     for pieces, truth in map(loader.example, range(100)):
-        ops.compose(pieces, out)
+        ops.compose([pieces], out.reshape((1, *out.shape)))
         objects = net.head.objects(truth) * (100, 80, 100, 80, 1)
         depth = np.full((80, 100), -9.0)  # how far inside a box each pixel is
         for x, y, w, h, _ in objects:

@@ -5,9 +5,9 @@ import colorsys
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, darknet_order
+from helpers import as_scores, assert_close, darknet_order
 
-from darkpy.backends.base import Convolution, Finish, Moments, Piece
+from darkpy.backends.records import Convolution, Finish, Moments, Piece
 from darkpy.backends.structs import Activation, Cropping, Patch, View, Window
 
 
@@ -72,7 +72,7 @@ def check_convolution(ops, rng, batch, height, width, channels, filters, size, s
     assert_close(darknet_order(ops, out), z)
 
     want = reference.ACTIVATIONS["leaky"](z * gain[:, None, None] + shift[:, None, None])
-    pool = ops.fuses_pooling and not conv.depthwise and z.shape[2] % 2 == z.shape[3] % 2 == 0
+    pool = not conv.depthwise and z.shape[2] % 2 == z.shape[3] % 2 == 0
     if pool:
         want, out = (
             reference.maxpool(want, 2, 2, 0),
@@ -217,8 +217,8 @@ def test_crop_takes_the_centre_or_any_mirrored_window(ops, rng):
 def test_sampling_is_bilinear_and_repeats_the_edge(ops):
     y, x = np.mgrid[:9, :13]
     pixels = np.stack([10 * x, 20 * y, x * y], axis=2).astype(np.uint8)  # bilinear in x and y, so exact anywhere
-    out = unwritten(ops, 11, 10, 3)
-    ops.compose([Piece(pixels, View(14.5, -1.7, 0.1, -2, 0.2, 1.1), Patch(0, 0, 10, 11))], out)
+    out = unwritten(ops, 1, 11, 10, 3)
+    ops.compose([[Piece(pixels, View(14.5, -1.7, 0.1, -2, 0.2, 1.1), Patch(0, 0, 10, 11))]], out)
     y, x = np.mgrid[:11, :10]
     x, y = (14.5 - 1.7 * x + 0.1 * y).clip(0, 12), (-2 + 0.2 * x + 1.1 * y).clip(0, 8)
     assert_close(ops.download(out), np.stack([10 * x, 20 * y, x * y], axis=2) / 255)
@@ -228,8 +228,8 @@ def test_sampling_is_bilinear_and_repeats_the_edge(ops):
 def test_colour_shift_is_hsv(ops, rng, hue, saturation, exposure):
     pixels = rng.integers(256, size=(1, 300, 3), dtype=np.uint8)
     pixels[0, :4] = [(0, 0, 0), (90, 90, 90), (255, 255, 0), (7, 200, 200)]
-    out = unwritten(ops, 1, 300, 3)
-    ops.compose([Piece(pixels, View(0, 1, 0, 0, 0, 1, hue, saturation, exposure), Patch(0, 0, 300, 1))], out)
+    out = unwritten(ops, 1, 1, 300, 3)
+    ops.compose([[Piece(pixels, View(0, 1, 0, 0, 0, 1, hue, saturation, exposure), Patch(0, 0, 300, 1))]], out)
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in pixels[0] / 255]
     want = [colorsys.hsv_to_rgb((h + hue) % 1, s * saturation, v * exposure) for h, s, v in hsv]
     assert_close(ops.download(out), np.clip(want, 0, 1))
@@ -237,12 +237,12 @@ def test_colour_shift_is_hsv(ops, rng, hue, saturation, exposure):
 
 @pytest.mark.parametrize("threshold, max_iou, power", [(0.2, 0.4, 0), (0, 0.1, 0), (0.99, 0.5, 0), (0, 0.2, 0.6)])
 def test_suppression_is_greedy_within_each_class(ops, rng, threshold, max_iou, power):
-    boxes, scores = rng.uniform(0.2, 0.6, (2, 30, 4)).astype(np.float32), np.round(normal(rng, 2, 3, 30), 1)
+    boxes, scores = rng.uniform(0.2, 0.6, (2, 75, 4)).astype(np.float32), np.round(normal(rng, 2, 3, 75), 1)
     scores[0, 0, 0] = np.nan
-    got = ops.upload(scores)
-    ops.suppress(ops.upload(boxes), got, threshold, max_iou, power)
+    found = ops.suppress(ops.upload(boxes), ops.upload(scores), threshold, max_iou, power)
     want = [[reference.suppress(boxes[n], row, threshold, max_iou, power) for row in scores[n]] for n in range(2)]
-    np.testing.assert_array_equal(ops.download(got), want)
+    np.testing.assert_array_equal([as_scores(own, boxes[n], 3) for n, own in enumerate(found)], want)
+    assert [own.best_score for own in found] == np.nanmax(scores, axis=(1, 2)).tolist()
 
 
 def test_sgd_update(ops, rng):

@@ -8,6 +8,7 @@ import oracle
 import pytest
 from helpers import (
     CFG,
+    as_scores,
     assert_close,
     network_on,
     random_truth,
@@ -19,7 +20,7 @@ from PIL import Image
 
 import darkpy
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Piece
+from darkpy.backends.records import Piece
 from darkpy.backends.structs import Patch, View
 from darkpy.formats.images import read_image
 from darkpy.layers.base import Shape
@@ -148,8 +149,8 @@ def test_boxes_and_suppression(darknet, ops, rng, options, thresh, nms):
     net = network_on(ops, cfg, weights)
     boxes, scores = candidates(ops, net.layers, [ops.upload(net.forward(x)[0])])
     above = (ops.download(scores) > thresh).sum()
-    ops.suppress(boxes, scores, thresh, nms)
-    ours = np.hstack([ops.download(boxes)[0], ops.download(scores)[0].T])
+    [survivors], boxes = ops.suppress(boxes, scores, thresh, nms), ops.download(boxes)[0]
+    ours = np.hstack([boxes, as_scores(survivors, boxes, 5).T])
     assert 10 < np.count_nonzero(rows[:, 4:]) < above
     assert_close(ours[ours[:, 0].argsort()], rows[rows[:, 0].argsort()])
 
@@ -158,13 +159,15 @@ def test_boxes_and_suppression(darknet, ops, rng, options, thresh, nms):
 def test_resize(darknet, ops, rng, width, height):
     pixels, out = rng.integers(256, size=(height, width, 3), dtype=np.uint8), ops.empty((48, 64, 3))
     want = darknet("resize", width, height, 64, 48, give=[pixels.transpose(2, 0, 1) / 255]).reshape(3, 48, 64)
-    ops.compose([whole(pixels, Shape(48, 64, 3))], out)
+    ops.compose([[whole(pixels, Shape(48, 64, 3))]], out.reshape((1, *out.shape)))
     assert_close(ops.download(out).transpose(2, 0, 1)[:, :-1], want[:, :-1])  # Darknet's last row can be black
 
 
 def test_colour_shift(darknet, ops, rng):
     pixels, out = rng.integers(256, size=(9, 11, 3), dtype=np.uint8), ops.empty((9, 11, 3))
-    ops.compose([Piece(pixels, View(0, 1, 0, 0, 0, 1, -0.08, 1.4, 1.2), Patch(0, 0, 11, 9))], out)
+    ops.compose(
+        [[Piece(pixels, View(0, 1, 0, 0, 0, 1, -0.08, 1.4, 1.2), Patch(0, 0, 11, 9))]], out.reshape((1, *out.shape))
+    )
     want = darknet("distort", 11, 9, -0.08, 1.4, 1.2, give=[pixels.transpose(2, 0, 1) / 255])
     assert_close(ops.download(out).transpose(2, 0, 1), want)
 

@@ -7,7 +7,7 @@ from darkpy.backends.cpu import CpuBackend
 from darkpy.backends.cuda import CudaBackend, probe
 from darkpy.errors import DarkpyError, log, suggestion
 
-PRECISIONS = ("fp32", "tf32")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 
 
 def open_backend(device: str = "auto", precision: str = "fp32", threads: int | None = None) -> Backend:
@@ -15,8 +15,6 @@ def open_backend(device: str = "auto", precision: str = "fp32", threads: int | N
     match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)
     if not match:
         raise DarkpyError(f"unknown device {device}. Choose auto, cpu, cuda or cuda:N.")
-    if precision in ("fp16", "bf16"):
-        raise DarkpyError(f"precision {precision} is not implemented. Choose from {', '.join(PRECISIONS)}.")
     if precision not in (*PRECISIONS, "auto"):
         raise DarkpyError(f"unknown precision {precision}. {suggestion(precision, PRECISIONS)}")
 
@@ -30,6 +28,6 @@ def open_backend(device: str = "auto", precision: str = "fp32", threads: int | N
             raise DarkpyError(obstacle)
         if probe.driver_version():
             log.warning(f"Running on the CPU. {obstacle}")
-    if precision == "tf32":
-        raise DarkpyError("tf32 needs an NVIDIA GPU. The CPU computes in fp32.")
+    if precision not in ("fp32", "auto"):
+        raise DarkpyError(f"{precision} needs an NVIDIA GPU. The CPU computes in fp32.")
     return CpuBackend(threads)

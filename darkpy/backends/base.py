@@ -2,102 +2,35 @@
 
 A device supplies memory, a way to launch kernels by name, and GEMM. Everything else is written here once.
 Images are [N, H, W, C]. Results overwrite `out`, and are added to `add_to`.
+Activations, their gradients and the weights that products read have the type `real`. All else is float32.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from darkpy.backends.structs import Activation, Anchored, Cropping, Gemm, Grid, Patch, Side, View, Window
-
-Floats = NDArray[np.float32]
-
-
-class Tensor(Protocol):
-    """A contiguous array on the device: NumPy's or CuPy's. It is sliced and reshaped, never computed with."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def size(self) -> int: ...
-    def reshape(self, shape: Any, /) -> "Tensor": ...
-    def __getitem__(self, index: Any, /) -> "Tensor": ...
+from darkpy.backends.records import UNFINISHED, Anchors, Convolution, Finish, Moments, Piece, Product, Survivors, Tensor
+from darkpy.backends.structs import Activation, Anchored, Cropping, Gemm, Grid, Side, Window
 
 
-class Finish(NamedTuple):
-    """What follows a matrix product z: activation(z * gain + shift), per channel. A plain bias has no gain."""
-
-    gain: Tensor | None
-    shift: Tensor | None
-    activation: Activation
-
-    def width(self, z: Tensor) -> int:
-        """z's channels. For [local], each position's count apart."""
-        return z.shape[-1] if self.shift is None else self.shift.size
-
-
-UNFINISHED = Finish(None, None, Activation.linear)
-
-
-class Moments(NamedTuple):
-    mean: Tensor
-    variance: Tensor
-    fixed: bool = False  # the rolling ones, as opposed to this batch's
-    old_divisor: bool = False  # sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
-
-
-class Anchors(NamedTuple):
-    """The arguments that the kernels of [region] and [yolo] share."""
-
-    head: Anchored
-    sizes: Tensor
-    mask: Tensor
-
-
-class Piece(NamedTuple):
-    """Host bytes [height, width, C], and how they show in a patch of the network's input."""
-
-    pixels: NDArray[np.uint8]
-    view: View
-    patch: Patch
-
-
-class Convolution(NamedTuple):
-    """Its weights are [groups, filters / groups, size * size * channels / groups]."""
-
-    window: Window
-    filters: int
-    groups: int
-
-    @property
-    def pointwise(self) -> bool:
-        """Whether each window is one pixel, so that the input is already the matrix that im2col would make."""
-        return (self.window.size, self.window.stride, self.window.margin) == (1, 1, 0)
-
-    @property
-    def backward(self) -> "Convolution":
-        """At stride 1 the input's gradient is itself this convolution, of dy with the filters turned round."""
-        height, width, channels, out_height, out_width, size, _, margin = self.window
-        window = Window(out_height, out_width, self.filters, height, width, size, 1, size - 1 - margin)
-        return Convolution(window, channels, self.groups)
-
-    @property
-    def depthwise(self) -> bool:
-        return self.groups == self.filters == self.window.channels > 1
+def _pooled_width(z: Tensor, y: Tensor) -> int:
+    return y.shape[2] if y.size < z.size else 0
 
 
 class Backend(ABC):
     description: str
     inference_batch: int  # images in one pass; more are taken in turns
-    column_floats: int  # im2col takes as many images at a time as fit in this
-    fuses_pooling = False
+    column_values: int  # im2col takes as many images at a time as fit in this
+    most_parts: int  # that a sum over rows is cut into
+    precision = "fp32"
+    real: np.dtype[Any] = np.dtype(np.float32)
 
     def __init__(self) -> None:
-        self._workspaces: dict[str, Tensor] = {}
+        self._workspaces: dict[tuple[str, np.dtype[Any]], Tensor] = {}
 
     # What each device supplies.
 
@@ -106,11 +39,14 @@ class Backend(ABC):
 
     @abstractmethod
     def write(self, values: NDArray[Any], out: Tensor) -> None:
-        """Copies a host array of the same size and type to the device."""
+        """Copies a host array of the same size and type to the device. For 16 bits, that type is float32."""
 
     @abstractmethod
     def download(self, x: Tensor) -> NDArray[Any]:
         """A fresh host copy. Waits for the device."""
+
+    @abstractmethod
+    def address(self, x: Tensor) -> int: ...
 
     @abstractmethod
     def wait(self) -> None:
@@ -125,7 +61,7 @@ class Backend(ABC):
 
     @abstractmethod
     def launch_rows(self, kernel: str, rows: int, width: int, *arguments: object) -> None:
-        """Runs a kernel whose items are single values on a GPU, and rows of `width` values on the CPU."""
+        """Runs a kernel whose items are the values on a GPU, and rows of `width` values on the CPU."""
 
     @abstractmethod
     def launch_sums(self, kernel: str, *arguments: object, rows: int, width: int, sums: Tensor) -> None:
@@ -138,10 +74,16 @@ class Backend(ABC):
     def transpose(self, x: Tensor, rows: int, columns: int, out: Tensor) -> None:
         """[..., rows, columns] -> [..., columns, rows]"""
 
+    @abstractmethod
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Does `work`, which only launches kernels, and gives a way to do it again that may cost less."""
-        work()
-        return work
+        """Does `work`, which only launches kernels and has run before, and gives a cheaper way to do it again."""
+
+    def tune(self, products: Sequence[Product]) -> None:  # noqa: B027
+        """Lets a device choose its algorithms before these products are first computed."""
+
+    def launch_teams(self, kernel: str, items: int, *arguments: object) -> None:
+        """Runs a kernel that gives each item a warp on a GPU (kernels/common/teams.h)."""
+        self.launch_rows(kernel, items, 32, *arguments)
 
     # Memory.
 
@@ -153,6 +95,10 @@ class Backend(ABC):
     def borrow(self, values: Any) -> Tensor:
         """A NumPy or CuPy array as a tensor that is only read. A copy is made only where one is needed."""
         return self.upload(values if isinstance(values, np.ndarray) else values.get())
+
+    def stage(self, pixels: NDArray[np.uint8]) -> Tensor:
+        """A picture made ready for `compose`. Any thread may call this, also while the device computes."""
+        return self.borrow(pixels)
 
     def export(self, x: Tensor, like: Any) -> Any:
         """A fresh copy of a tensor, as a NumPy or a CuPy array."""
@@ -169,10 +115,10 @@ class Backend(ABC):
 
     def workspace(self, purpose: str, *shape: int, dtype: DTypeLike = np.float32) -> Tensor:
         """Scratch memory, valid until the next call for the same purpose. It grows on the first pass only."""
-        size = math.prod(shape)
-        if purpose not in self._workspaces or self._workspaces[purpose].size < size:
-            self._workspaces[purpose] = self.empty((size,), dtype)
-        return self._workspaces[purpose][:size].reshape(shape)
+        size, key = math.prod(shape), (purpose, np.dtype(dtype))
+        if key not in self._workspaces or self._workspaces[key].size < size:
+            self._workspaces[key] = self.empty((size,), dtype)
+        return self._workspaces[key][:size].reshape(shape)
 
     def fill(self, value: float, out: Tensor) -> None:
         self.launch("fill_values", out.size, value, out)
@@ -183,8 +129,8 @@ class Backend(ABC):
     def add(self, x: Tensor, add_to: Tensor) -> None:
         self.launch("add_values", x.size, x, add_to)
 
-    def clip(self, x: Tensor, limit: float) -> None:
-        self.launch("clip_values", x.size, limit, x)
+    def clip(self, x: Tensor, limit: float, scaling: Tensor | None = None) -> None:
+        self.launch("clip_values", x.size, limit, scaling, x)
 
     # The three products of every layer with weights, for x [M, G, K], w [G, F, K] and y [M, G, F].
     # G is 1 for [connected], the groups of [convolutional], and the positions of [local].
@@ -192,6 +138,11 @@ class Backend(ABC):
     def multiply(self, x: Tensor, w: Tensor, out: Tensor) -> None:
         g, f, k = w.shape
         self.gemm(x, w, Gemm(x.size // (g * k), f, k, g, 0, 1, g * k, k, g * f, k, f * k, f, 0), out)
+
+    def apply_matrix(self, x: Tensor, w: Tensor, out: Tensor, finish: Finish | None) -> None:
+        self.multiply(x, w, out)
+        if finish:
+            self.activate(out, finish, out)
 
     def multiply_input_gradient(self, dy: Tensor, w: Tensor, out: Tensor) -> None:
         g, f, k = w.shape
@@ -209,18 +160,21 @@ class Backend(ABC):
     def col2im(self, columns: Tensor, window: Window, groups: int, out: Tensor) -> None:
         self.launch_rows("col2im", out.size // window.channels, window.channels, columns, window, groups, out)
 
-    def _turns(self, batch: int, window: Window) -> Iterator[tuple[slice, Tensor]]:
+    def _turns(self, x: Tensor, window: Window) -> Iterator[tuple[slice, Tensor]]:
         """Runs of images, each with room for its columns."""
-        step = max(1, self.column_floats // (window.positions * window.cells))
+        batch, step = x.shape[0], max(1, self.column_values // (window.positions * window.cells))
         for first in range(0, batch, step):
             count = min(step, batch - first)
             yield (
                 slice(first, first + count),
-                self.workspace("columns", count * window.positions, window.cells),
+                self.workspace("columns", count * window.positions, window.cells, dtype=x.dtype),
             )
 
     def pack_filters(self, w: Tensor, conv: Convolution, reuse: Tensor | None = None) -> Tensor:
-        """The weights as `convolve` wants them. `reuse` is an earlier result, whose memory may serve again."""
+        """The weights as `convolve` wants them. `reuse` is an earlier result, whose memory may serve again.
+
+        Depthwise weights are float32 at every precision.
+        """
         if not conv.depthwise:
             return w
         packed = self.empty((w.size,)) if reuse is None else reuse
@@ -236,19 +190,19 @@ class Backend(ABC):
         finish: Finish | None,
         pool: bool = False,
     ) -> None:
-        """`pool` adds 2x2 max-pooling, on a device that `fuses_pooling`."""
-        assert not pool
+        """`pool` adds 2x2 max-pooling to a finished convolution that is not depthwise."""
         if conv.depthwise:
             lines, ending = x.shape[0] * conv.window.out_height, finish or UNFINISHED
             return self.launch_rows("depthwise", lines, out.size // lines, x, packed, conv.window, *ending, out)
-        if conv.pointwise:
-            self.multiply(x, packed, out)
-        else:
-            for images, columns in self._turns(x.shape[0], conv.window):
+        for images, columns in [(slice(None), x)] if conv.pointwise else self._turns(x, conv.window):
+            y = z = out[images]
+            if pool:
+                z = self.workspace("unpooled", y.shape[0], 2 * y.shape[1], 2 * y.shape[2], conv.filters, dtype=y.dtype)
+            if not conv.pointwise:
                 self.im2col(x[images], conv.window, conv.groups, columns)
-                self.multiply(columns, packed, out[images])
-        if finish:
-            self.activate(out, finish, out)
+            self.multiply(columns, packed, z)
+            if finish:
+                self.activate(z, finish, y)
 
     def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
         if conv.depthwise and conv.window.stride == 1 and conv.window.margin < conv.window.size:
@@ -261,7 +215,7 @@ class Backend(ABC):
             return self.launch_rows("depthwise_input_gradient", rows, conv.filters, dy, packed, conv.window, out)
         if conv.pointwise:
             return self.multiply_input_gradient(dy, w, out)
-        for images, columns in self._turns(dy.shape[0], conv.window):
+        for images, columns in self._turns(dy, conv.window):
             self.multiply_input_gradient(dy[images], w, columns)
             self.col2im(columns, conv.window, conv.groups, out[images])
 
@@ -276,25 +230,26 @@ class Backend(ABC):
             return self.launch("finish_depthwise_sums", add_to.size, sums, parts, taps, conv.filters, add_to)
         if conv.pointwise:
             return self.multiply_weight_gradient(x, dy, add_to)
-        for images, columns in self._turns(x.shape[0], conv.window):
+        for images, columns in self._turns(x, conv.window):
             self.im2col(x[images], conv.window, conv.groups, columns)
             self.multiply_weight_gradient(columns, dy[images], add_to)
 
     # Batch norm, bias and activation (kernels/common/normalize.h).
 
     def _sums(self, rows: int, width: int) -> Tensor:
-        return self.workspace("sums", min(256, max(1, rows // 128)), 2, width)
+        return self.workspace("sums", min(self.most_parts, max(1, rows // 128)), 2, width)
 
     def activate(self, z: Tensor, finish: Finish, out: Tensor) -> None:
+        """An `out` of half z's height and width gets it max-pooled."""
         width = finish.width(z)
-        self.launch_rows("activate", z.size // width, width, z, width, *finish, out)
+        self.launch_rows("activate", out.size // width, width, z, width, *finish, _pooled_width(z, out), out)
 
     def batch_moments(self, z: Tensor, out: Moments, rolling: Moments, rolling_weight: float) -> None:
         width = out.mean.size
         rows = z.size // width
         sums = self._sums(rows, width)
         self.launch_sums("sum_moments", z, rows=rows, width=width, sums=sums)
-        self.launch(
+        self.launch_teams(
             "finish_moments", width, z, rows, width, sums, sums.shape[0], rolling_weight, *out[:2], *rolling[:2]
         )
 
@@ -311,16 +266,17 @@ class Backend(ABC):
         dbiases: Tensor | None = None,
         dscales: Tensor | None = None,
     ) -> None:
-        """Turns dy into dz in place, and adds to dbiases and dscales. Batch norm passes its `moments`."""
-        width = finish.width(z)
-        rows, terms = z.size // width, self.workspace("terms", 2, width)
+        """Writes dz over dy or, if that is pooled, over z. Adds to dbiases and dscales. Batch norm has `moments`."""
+        width, pooled = finish.width(z), _pooled_width(z, dy)
+        rows, terms = dy.size // width, self.workspace("terms", 2, width)
         mean, variance, fixed, old_divisor = moments or (None, None, False, False)
         if dbiases is not None:
             sums = self._sums(rows, width)
-            self.launch_sums("sum_gradients", z, dy, *finish, mean, rows=rows, width=width, sums=sums)
-            given = (rows, width, sums, sums.shape[0], finish.gain, variance, old_divisor, fixed)
-            self.launch("finish_gradient_sums", width, *given, dbiases, dscales, terms[0], terms[1])
-        self.launch_rows("activate_backward", rows, width, z, width, *finish, mean, terms[0], terms[1], dy)
+            self.launch_sums("sum_gradients", z, dy, *finish, pooled, mean, rows=rows, width=width, sums=sums)
+            given = (z.size // width, width, sums, sums.shape[0], finish.gain, variance, old_divisor, fixed)
+            self.launch_teams("finish_gradient_sums", width, *given, dbiases, dscales, terms[0], terms[1])
+        ending = (*finish, pooled, mean, terms[0], terms[1])
+        self.launch_rows("activate_backward", rows, width, z, dy, width, *ending, z if pooled else dy)
 
     # Layers without weights. `clock` keys the random numbers (kernels/common/random.h).
 
@@ -423,23 +379,45 @@ class Backend(ABC):
         max_iou: float,
         power: float = 0,
         beaten_by: Tensor | None = None,
-    ) -> None:
-        """Zeroes the scores [N, classes, count] that are too low, or lose to an overlapping box."""
+    ) -> list[Survivors]:
+        """Of boxes [N, count, 4] with scores [N, classes, count], those that are high enough and lose to no other."""
         batch, classes, count = scores.shape
-        standing = self.workspace("standing", *scores.shape, dtype=np.int32)
-        limits = (threshold, max_iou, power)
-        self.launch("suppress", batch * classes, boxes, count, classes, *limits, scores, standing, beaten_by)
+        lists, given = batch * classes, (boxes, scores, count, classes)
+        places, summary = self.workspace("places", 2, scores.size, dtype=np.int32), self.empty((batch, classes, 2))
+        self.launch_teams(
+            "suppress", lists, *given, threshold, max_iou, power, places[0], places[1], summary, beaten_by
+        )
+        kept, best = self.download(summary).transpose(2, 0, 1)
+        starts = np.append(0, kept.cumsum(dtype=np.int64))
+        rows = np.empty((0, 5), np.float32)
+        if starts[-1]:
+            gathered = self.empty((int(starts[-1]), 5))
+            self.launch("gather_survivors", lists, *given, places[1], self.borrow(starts), gathered)
+            rows = self.download(gathered)
+        return [
+            Survivors(np.repeat(np.arange(classes), counts.astype(int)), own[:, :4], own[:, 4], float(top.max()))
+            for own, counts, top in zip(np.split(rows, starts[classes:-1:classes]), kept, best, strict=True)
+        ]
 
-    # Images and the update.
+    # Images.
 
-    def compose(self, pieces: Sequence[Piece], out: Tensor) -> None:
-        """One network input [H, W, C]. What the pieces leave uncovered is grey."""
-        height, width, _ = out.shape
-        if sum(patch.width * patch.height for _, _, patch in pieces) < height * width:
-            self.fill(0.5, out)
-        for pixels, view, patch in pieces:
-            count = patch.width * patch.height
-            self.launch("sample_image", count, self.borrow(pixels), *pixels.shape, view, patch, width, out)
+    def compose(self, images: Sequence[Sequence[Piece]], out: Tensor) -> None:
+        """A batch of inputs [N, H, W, C], in one launch. What an image's pieces leave uncovered is grey."""
+        (_, height, width, channels), most = out.shape, max(1, *map(len, images))
+        sources, views = np.zeros((len(images), most, 7), np.int64), np.zeros((len(images), most, 9), np.float32)
+        held = []  # as the kernel gets only their addresses
+        for n, pieces in enumerate(images):
+            for i, (pixels, view, patch) in enumerate(pieces):
+                held.append(self.stage(pixels) if isinstance(pixels, np.ndarray) else pixels)
+                sources[n, i], views[n, i] = (self.address(held[-1]), *pixels.shape[:2], *patch), view
+        tables = self.borrow(sources), self.borrow(views)
+        self.launch_rows("sample_images", len(images) * height, width, *tables, most, height, width, channels, out)
+        self.hold(held)
+
+    def hold(self, tensors: Sequence[Tensor]) -> None:  # noqa: B027
+        """Keeps memory from being used again until the device has done all that it has been given so far."""
+
+    # The update (kernels/common/update.h). `rounded` is the 16-bit copy of w, if there is one.
 
     def adam_update(
         self,
@@ -450,9 +428,10 @@ class Backend(ABC):
         adam: tuple[float, float, float],
         decay: float,
         batch: int,
+        rounded: Tensor | None = None,
     ) -> None:
         """`state` is the gradient and its two running means, `adam` is beta 1, beta 2 and epsilon."""
-        self.launch("adam_update", w.size, step, rate_scale, *adam, decay, batch, w, *state)
+        self.launch("adam_update", w.size, step, rate_scale, *adam, decay, batch, w, rounded, *state)
 
     def sgd_update(
         self,
@@ -463,5 +442,38 @@ class Backend(ABC):
         momentum: float,
         decay: float,
         batch: int,
+        rounded: Tensor | None = None,
     ) -> None:
-        self.launch("sgd_update", w.size, rate, rate_scale, momentum, decay, batch, w, velocity)
+        self.launch("sgd_update", w.size, rate, rate_scale, momentum, decay, batch, w, rounded, velocity)
+
+    def scale(self, x: Tensor, scaling: Tensor) -> None:
+        self.launch("scale_values", x.size, scaling, x)
+
+    def unscale(self, gradients: Sequence[Tensor], scaling: Tensor, patience: int, add_to: Sequence[Tensor]) -> None:
+        """Ends a step's loss scaling, and clears the gradients. If any has overflowed, none is added."""
+        for gradient in gradients:
+            self.launch("find_overflow", gradient.size, gradient, scaling)
+        for gradient, total in zip(gradients, add_to, strict=True):
+            self.launch("unscale", gradient.size, scaling, gradient, total)
+        self.launch("adjust_scale", 1, patience, scaling)
+
+
+class Replay:
+    """Work that only launches kernels. Its first run allocates, its second is recorded, and the rest are replays."""
+
+    def __init__(self, ops: Backend, work: Callable[[], None]) -> None:
+        self._ops, self._work = ops, work
+        self.forget()
+
+    def forget(self) -> None:
+        self._has_run = False
+        self._recording: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        if self._recording:
+            self._recording()
+        elif self._has_run:
+            self._recording = self._ops.record(self._work)
+        else:
+            self._work()
+            self._has_run = True

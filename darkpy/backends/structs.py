@@ -142,6 +142,15 @@ class Cropping(NamedTuple):
     shift: float
 
 
+class Filters(NamedTuple):
+    """A weight is at start + filter * filter_stride + tap * tap_stride + channel."""
+
+    filters: int
+    start: int
+    filter_stride: int
+    tap_stride: int
+
+
 @cache
 def _layout(kind: type) -> struct.Struct:
     return struct.Struct("".join("f" if field is float else "i" for field in kind.__annotations__.values()))

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from darkpy.backends.cuda import CudaBackend
 
 
-def doctor(device: options.Device = "auto", threads: options.Threads = None) -> None:
+def doctor(
+    device: options.Device = "auto", precision: options.Precision = "fp32", threads: options.Threads = None
+) -> None:
     """Report the devices and check each CUDA kernel."""
     from importlib import metadata
 
@@ -29,19 +31,19 @@ def doctor(device: options.Device = "auto", threads: options.Threads = None) -> 
     show_table(rows, "<<")
     if obstacle and device == "auto":
         return show(f"No GPU is in use. {obstacle}")
-    ops = open_backend(device, threads=threads)
+    ops = open_backend(device, precision, threads)
     if isinstance(ops, CudaBackend):
         report_kernels(ops)
 
 
 def report_kernels(ops: "CudaBackend") -> None:
     from darkpy.backends.cuda.compiler import nvrtc_version
-    from darkpy.debug.kernel_check import TOLERANCE, check_kernels
+    from darkpy.debug.kernel_check import check_kernels
 
     show(f"{ops.description}: sm_{ops.runtime.architecture}, {ops.free_memory() / 1e9:.1f} GB free")
     show(f"NVRTC {nvrtc_version()}")
     errors = dict(sorted(check_kernels(ops).items()))
-    rows = [(name, f"{error:.1e}", "ok" if error <= TOLERANCE else "WRONG") for name, error in errors.items()]
-    show_table([("kernel", "error against the CPU", ""), *rows], "<><")
-    if not all(error <= TOLERANCE for error in errors.values()):
+    rows = [(name, f"{error:.1%}", "ok" if error <= 1 else "WRONG") for name, error in errors.items()]
+    show_table([("kernel", "of the error allowed", ""), *rows], "<><")
+    if not all(error <= 1 for error in errors.values()):
         raise typer.Exit(1)

@@ -11,6 +11,7 @@ import typer
 from darkpy import __version__
 from darkpy.cli import (
     anchors,
+    bench,
     check,
     darknet,
     doctor,
@@ -44,6 +45,7 @@ for command in (
     partial.partial,
     anchors.anchors,
     export.export,
+    bench.bench,
     doctor.doctor,
 ):
     app.command()(command)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.backends.base import Floats
+from darkpy.backends.records import Floats
 from darkpy.backends.structs import Patch, View
 from darkpy.data.dataset import Sample
 from darkpy.formats.recipe import Augmentation

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Floats, Piece
+from darkpy.backends.records import Floats, Piece, Tensor
 from darkpy.backends.structs import Patch
 from darkpy.data import augment
 from darkpy.data.dataset import Dataset
@@ -36,7 +36,16 @@ def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
 class Loader:
     """Each epoch shows every image once. (Darknet draws with replacement.)"""
 
-    def __init__(self, dataset: Dataset, architecture: Architecture, seed: int, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        architecture: Architecture,
+        seed: int,
+        cache_bytes: int = CACHE_BYTES,
+        stage: Callable[[Pixels], Tensor] = np.asarray,
+    ) -> None:
+        """`stage` is a back end's. With it the loader's threads upload the pictures, while the device computes."""
+        self._stage = stage
         self._samples, self._architecture, self._seed = dataset.samples, architecture, seed
         self._head = architecture.detectors[-1] if architecture.detectors else None
         self._size = lru_cache(4)(partial(size_at, architecture, seed))
@@ -65,7 +74,9 @@ class Loader:
                 np.zeros(architecture.classes, np.float32),
             )
             truth[self._samples[index].classes] = 1
-            return Example([Piece(self._pixels(index), view, Patch(0, 0, shape.width, shape.height))], truth)
+            return Example(
+                [Piece(self._stage(self._pixels(index)), view, Patch(0, 0, shape.width, shape.height))], truth
+            )
 
         tiled = options.mosaic and rng.random() < 0.5  # as often as Darknet
         chosen = [index, *rng.integers(len(self._samples), size=3).tolist()] if tiled else [index]
@@ -75,7 +86,9 @@ class Loader:
         if tiled:
             parts = augment.mosaic(parts, rng, shape)
         pieces = [
-            Piece(self._pixels(i), p.view, p.patch) for i, p in zip(chosen, parts, strict=True) if min(p.patch[2:])
+            Piece(self._stage(self._pixels(i)), p.view, p.patch)
+            for i, p in zip(chosen, parts, strict=True)
+            if min(p.patch[2:])
         ]
         corners, classes = np.concatenate([p.corners for p in parts]), np.concatenate([p.classes for p in parts])
         return Example(pieces, self._head.encode(corners, classes))

@@ -17,7 +17,7 @@ def preview(dataset: Dataset, architecture: Architecture, count: int = 16) -> Im
     loader, size, pictures = Loader(dataset, architecture, seed=0), np.array([shape.width, shape.height]), []
     for number in range(count):
         pieces, truth = loader.example(number, shape)
-        ops.compose(pieces, out := ops.empty(shape))
+        ops.compose([pieces], out := ops.empty((1, *shape)))
         # Read back from the truth, so that what is drawn is what is learnt.
         objects = head.objects(truth) if isinstance(head, Detector) else np.array([[0.5, 0.5, 1, 1, truth.argmax()]])
         corners = np.c_[(objects[:, :2] - objects[:, 2:4] / 2) * size, (objects[:, :2] + objects[:, 2:4] / 2) * size]
@@ -25,5 +25,5 @@ def preview(dataset: Dataset, architecture: Architecture, count: int = 16) -> Im
             Detection(c, dataset.names[c] if dataset.names else str(c), 1, tuple(box))
             for c, box in zip(objects[:, 4].astype(int).tolist(), corners.tolist(), strict=True)
         ]
-        pictures.append(draw_detections((ops.download(out) * 255).round().astype(np.uint8), boxes, scores=False))
+        pictures.append(draw_detections((ops.download(out)[0] * 255).round().astype(np.uint8), boxes, scores=False))
     return contact_sheet(pictures)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.backends.base import Floats
 from darkpy.backends.cpu import CpuBackend
+from darkpy.backends.records import Floats
 from darkpy.errors import DarkpyError
 from darkpy.layers import Detector
 

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
 from darkpy.debug.table import Table, Tabular
 from darkpy.debug.values import chosen
+from darkpy.errors import DarkpyError
 from darkpy.layers import Crop, Detection, Detector, Softmax
 from darkpy.layers.anchored import AnchoredHead
 from darkpy.layers.base import Buffers, Head, Layer, Shape, Training
@@ -50,6 +52,8 @@ class GradientCheck(Tabular):
 
 
 def check_gradients(network: Network, layers: Collection[int] | None, seed: int) -> GradientCheck:
+    if network.ops.real != np.float32:
+        raise DarkpyError(f"{network.ops.precision} is too coarse for finite differences. Load the network in fp32.")
     shapes = [*(layer.output_shape for layer in network.layers), network.architecture.input_shape]
     results = []
     for index in sorted(chosen(layers, len(network.layers))):

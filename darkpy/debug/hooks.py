@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from darkpy.backends.base import Tensor
+from darkpy.backends.records import Tensor
 from darkpy.debug.values import Values, chosen, fetch, put
 from darkpy.errors import DarkpyError
 from darkpy.layers.base import Layer

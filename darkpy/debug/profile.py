@@ -5,18 +5,19 @@ from collections import defaultdict
 
 import numpy as np
 
+from darkpy.debug.bench import Ceilings
 from darkpy.debug.table import Table
 from darkpy.errors import DarkpyError
 from darkpy.network import Network
 from darkpy.plan import Event, Plan, Step, TrainingPlan
 
 
-def profile(network: Network, batch: int, training: bool, repeats: int) -> Table:
+def profile(network: Network, batch: int, training: bool, repeats: int, ceilings: Ceilings | None = None) -> Table:
     """FLOPs are those of the direct sums, so Winograd can seem to pass the processor's peak. Bytes are the least
     possible: each input, output and array once. Waiting for a GPU after each layer adds some microseconds to it."""
     if min(batch, repeats) < 1:
         raise DarkpyError("batch and repeats must be at least 1")
-    ops, plan = network.ops, (TrainingPlan if training else Plan)(network.architecture, network.ops, batch)
+    ops, plan = network.ops, (TrainingPlan if training else Plan)(network.architecture, network.ops, batch, fuse=True)
     ops.write(np.random.default_rng(0).random(plan.input.shape, np.float32), plan.input)
     if isinstance(plan, TrainingPlan):
         plan.plan_backward({})
@@ -43,9 +44,15 @@ def profile(network: Network, batch: int, training: bool, repeats: int) -> Table
     for (event, step), taken in medians.items():
         layer, b = step.layer, step.buffers
         products = 1 if event == "forward" else 1 + (b.dx is not None)
-        moved = 4 * (sum(x.size for x in b.xs) + b.y.size + layer.params.size) * (1 if event == "forward" else 2)
-        kind = "flatten" if step.stores is None else layer.section.kind + " + maxpool" * b.pool
-        speed = f"{products * batch * layer.flops / taken / 1e9:.0f}" if layer.flops else ""
+        moved = (
+            ops.real.itemsize
+            * (sum(x.size for x in b.xs) + b.y.size + layer.params.size)
+            * (1 if event == "forward" else 2)
+        )
+        kind = "convert" if step.stores is None else layer.section.kind + " + maxpool" * b.pool
+        flops = products * batch * layer.flops
+        floors = [f"{ceilings.floor(flops, moved) * 1e3:.3f}"] if ceilings else []
+        speed = f"{flops / taken / 1e9:.0f}" if layer.flops else ""
         rows.append(
             (
                 layer.index,
@@ -56,7 +63,12 @@ def profile(network: Network, batch: int, training: bool, repeats: int) -> Table
                 f"{taken / total:.1%}",
                 speed,
                 f"{moved / taken / 1e9:.1f}",
+                *floors,
             )
         )
-    heading = ("", "layer", "pass", "output", "ms", "share", "GFLOP/s", "GB/s")
-    return Table([heading, *rows], "><<>>>>>", f"{total * 1e3:.2f} ms for a batch of {batch} on {network.device}")
+    heading = ("", "layer", "pass", "output", "ms", "share", "GFLOP/s", "GB/s", *["floor, ms"] * bool(ceilings))
+    return Table(
+        [heading, *rows],
+        "><<".ljust(len(heading), ">"),
+        f"{total * 1e3:.2f} ms for a batch of {batch} on {network.device}",
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from darkpy.backends.base import Piece, Tensor
+from darkpy.backends.records import Piece, Tensor
 from darkpy.debug.explain import Guesses, HeadGrid
 from darkpy.debug.trace import LayerTrace, Trace
 from darkpy.debug.truth import encode_truth
@@ -15,7 +15,7 @@ from darkpy.debug.values import Values, chosen, fetch, put
 from darkpy.errors import DarkpyError
 from darkpy.layers.detector import candidates
 from darkpy.network import Network
-from darkpy.plan import INPUT, Event, Flatten, Plan, Step, TrainingPlan
+from darkpy.plan import INPUT, Event, Plan, Step, TrainingPlan
 
 
 class Stepper:
@@ -41,9 +41,10 @@ class Stepper:
         with network.lock:
             if is_batch:
                 self.plan.set_input(network.borrow_input(x))
-            for i, image in enumerate(images):
-                pieces[i] = piece = network.fit(image)
-                self.ops.compose([piece], self.plan.input[i])
+            else:
+                pieces[:] = fitted = [network.fit(image) for image in images]
+                self.ops.compose([[piece] for piece in fitted], self.plan.input)
+            self.ops.wait()  # after which the caller may change x
         self._has_truth, self._done = truth is not None, 0
         if context := self.plan.training:
             context.learning, context.rolling_weight = training, 0
@@ -98,7 +99,7 @@ class Stepper:
     def _record(self, step: Step, value: Any) -> LayerTrace:
         assert step.stores is not None
         layer, steps, source = self.network.layers[step.stores], self.plan.steps, step.reads[0]
-        if source != INPUT and isinstance(steps[source].layer, Flatten):
+        if source != INPUT and steps[source].stores is None:
             source = steps[source].reads[0]
         before = step.layer.before_activation(self.ops, step.buffers) if step.buffers.training else None
         own = value(source), value(steps.index(step)), None if before is None else fetch(self.ops, before)

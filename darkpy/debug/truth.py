@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from darkpy.backends.base import Floats, Piece
+from darkpy.backends.records import Floats, Piece
 from darkpy.errors import DarkpyError, suggestion
 from darkpy.formats.labels import read_darknet_labels, read_voc_labels
 from darkpy.layers import Detector

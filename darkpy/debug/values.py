@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
 from darkpy.errors import DarkpyError
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.backends.base import Anchors, Backend, Floats, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Anchors, Floats, Tensor
 from darkpy.backends.structs import Anchored
 from darkpy.formats.cfg import MAX_FLOAT, Section
 from darkpy.layers.base import Buffers, Layer, Shape

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Product, Tensor
 from darkpy.backends.structs import Activation, Window
 from darkpy.errors import DarkpyError
 from darkpy.formats.cfg import Section
@@ -62,6 +63,7 @@ class Training:
     learning: bool = True  # False computes what inference does: rolling statistics, no dropout, no random crop
     clip: bool = False  # limit the gradient that enters each [connected] to +-1, as Darknet's GPU does
     rolling_weight: float = 0.1  # of a batch in the rolling statistics of batch norm
+    scaling: Tensor | None = None  # fp16's loss scale, which all gradients then carry (kernels/common/update.h)
 
 
 @dataclass
@@ -108,6 +110,7 @@ class Layer:
     flat_input = False  # takes its input as a vector in Darknet's order
     idle_in_inference = False  # its output is then its input
     runs_on_host = False  # it does more than launch kernels, so its pass cannot be recorded
+    wide = False  # it reads and writes float32 at every precision
     kept_floats = 0  # per image, from the forward pass for the backward pass
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
@@ -133,6 +136,12 @@ class Layer:
         if not -self.index <= number < self.index:
             raise self.section.error(f"is layer {self.index}, so {key}={number} is not one before it", key)
         return earlier[number]
+
+    def products(self, batch: int, pool: bool, training: bool) -> list[Product]:
+        return []
+
+    def prepare(self, ops: Backend) -> None:
+        """Derives from new weights, ahead of time, what a training pass would derive when it met them."""
 
     def forward(self, ops: Backend, b: Buffers) -> None:
         raise NotImplementedError
@@ -163,7 +172,7 @@ class Layer:
 class Head(Layer):
     """A layer with a loss. Where no later layer reads it, it compares with the truth instead of reading dy."""
 
-    flat_input = True
+    flat_input = wide = True
     classes: int
     truth_size: int  # per image
     loss_terms: tuple[str, ...]

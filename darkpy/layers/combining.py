@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from darkpy.backends.base import Backend, Finish, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Finish, Tensor
 from darkpy.backends.structs import Activation
 from darkpy.layers.base import Buffers, Layer, Shape
 
@@ -26,7 +27,7 @@ class Combining(Layer):
 
     def forward(self, ops: Backend, b: Buffers) -> None:
         linear = self.activation == Activation.linear
-        z = b.keep(ops, "z", b.y.shape) if b.training and not linear else b.y
+        z = b.keep(ops, "z", b.y.shape, b.y.dtype) if b.training and not linear else b.y
         self.combine(ops, b.xs[0], b.xs[1], z)
         if not linear:
             ops.activate(z, Finish(None, None, self.activation), b.y)

@@ -1,4 +1,5 @@
-from darkpy.backends.base import Backend, Convolution, Finish, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Convolution, Finish, Product, Tensor
 from darkpy.backends.structs import Activation
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
@@ -40,12 +41,24 @@ class Convolutional(Weighted):
         """Whether pooling may come before the activation, which must then never fall."""
         return self.activation < Activation.swish and not self.conv.depthwise
 
+    @property
+    def weights(self) -> Tensor:
+        return self.params.tensors["weights"] if self.conv.depthwise else super().weights
+
+    def products(self, batch: int, pool: bool, training: bool) -> list[Product]:
+        gradients = [Product("weight gradient", self.conv, batch), Product("input gradient", self.conv, batch)]
+        return super().products(batch, pool, training) + gradients * training
+
+    def _packed(self, ops: Backend) -> Tensor:
+        return self.params.derived("packed", lambda last: ops.pack_filters(self.weights, self.conv, last))
+
+    def prepare(self, ops: Backend) -> None:
+        self._packed(ops)
+
     def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
-        weights = self.params.tensors["weights"]
-        packed: Tensor = self.params.derived("packed", lambda last: ops.pack_filters(weights, self.conv, last))
-        ops.convolve(b.x, packed, self.conv, out, finish, b.pool)
+        ops.convolve(b.x, self._packed(ops), self.conv, out, finish, b.pool and finish is not None)
 
     def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
         ops.convolve_weight_gradient(b.x, dz, self.conv, add_to=b.grads["weights"])
         if b.dx is not None:
-            ops.convolve_input_gradient(dz, self.params.tensors["weights"], self.conv, out=b.dx)
+            ops.convolve_input_gradient(dz, self.weights, self.conv, out=b.dx)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
 from darkpy.errors import DarkpyError
 from darkpy.formats.cfg import ALIASES, Section
 from darkpy.layers import KINDS
@@ -23,7 +24,7 @@ class CustomLayer(Layer):
     """
 
     wants_cupy = False
-    runs_on_host = True
+    runs_on_host = wide = True
 
     def __init__(self, section: Section, index: int, input_shape: Shape) -> None:
         super().__init__(section, index, input_shape)

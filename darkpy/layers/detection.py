@@ -4,7 +4,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.backends.base import Backend, Floats, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Floats, Tensor
 from darkpy.backends.structs import Grid
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Layer, Shape

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.backends.base import Backend, Floats, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Floats, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Head, Shape
 

@@ -1,4 +1,5 @@
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Layer, Shape
 

@@ -1,4 +1,5 @@
-from darkpy.backends.base import Backend, Finish, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Convolution, Finish, Tensor
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
 from darkpy.layers.params import Param, Params
@@ -24,22 +25,21 @@ class Local(Weighted):
             biases=Param((filters, down, across), (self.output_shape.size,), filters, window.positions),
             weights=self.matrix((down, across, filters, channels, size, size), window.positions, channels, size * size),
         )
+        self.conv = Convolution.dense(window.positions, filters, window.cells)
         self.flops = 2 * self.output_shape.size * window.cells
         self.details = f"{size}x{size}/{stride}"
 
     def _columns(self, ops: Backend, b: Buffers) -> Tensor:
-        columns = ops.workspace("columns", b.x.shape[0], self.window.positions, self.window.cells)
+        columns = ops.workspace("columns", b.x.shape[0], self.window.positions, self.window.cells, dtype=b.x.dtype)
         ops.im2col(b.x, self.window, 1, columns)
         return columns
 
     def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
-        ops.multiply(self._columns(ops, b), self.params.tensors["weights"], out)
-        if finish:
-            ops.activate(out, finish, out)
+        ops.apply_matrix(self._columns(ops, b), self.weights, out, finish)
 
     def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
         columns = self._columns(ops, b)
         ops.multiply_weight_gradient(columns, dz, add_to=b.grads["weights"])
         if b.dx is not None:
-            ops.multiply_input_gradient(dz, self.params.tensors["weights"], out=columns)
+            ops.multiply_input_gradient(dz, self.weights, out=columns)
             ops.col2im(columns, self.window, 1, out=b.dx)

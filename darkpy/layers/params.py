@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from darkpy.backends.base import Backend, Floats, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Floats, Tensor
 from darkpy.errors import DarkpyError
 
 T = TypeVar("T")
@@ -107,8 +108,24 @@ class Params(Mapping[str, Floats]):
     def size(self) -> int:
         return sum(spec.size for spec in self.specs.values())
 
-    def changed(self) -> None:
-        self._fresh.clear()
+    def rounded(self, name: str) -> Tensor:
+        """An array as products read it: at 16 bits a copy, which the update keeps in step with the original."""
+        ops, tensor = self._ops, self.tensors[name]
+
+        def copy(last: Tensor | None) -> Tensor:
+            out = ops.empty(tensor.shape, ops.real) if last is None else last
+            ops.copy(tensor, out)
+            return out
+
+        return tensor if tensor.dtype == ops.real else self.derived(f"rounded {name}", copy)
+
+    def rounded_copy(self, name: str) -> Tensor | None:
+        """For the update to write, if products have asked for one."""
+        return self._derived.get(f"rounded {name}")
+
+    def changed(self, *still_right: str) -> None:
+        """Marks all that is derived from the arrays as out of date, but for what is named."""
+        self._fresh.intersection_update(still_right)
         Params.edits += 1
 
     def derived(self, name: str, compute: Callable[[T | None], T]) -> T:

@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
 from darkpy.backends.structs import Side
 from darkpy.layers.base import Buffers, Layer, Shape, SizeMismatch
 from darkpy.layers.combining import Combining

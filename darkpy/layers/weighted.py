@@ -2,7 +2,8 @@
 
 import math
 
-from darkpy.backends.base import Backend, Finish, Moments, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Convolution, Finish, Moments, Product, Tensor, forward_role
 from darkpy.backends.structs import Activation
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Layer, Shape
@@ -15,6 +16,7 @@ NORMALIZED_START = 0.25
 
 class Weighted(Layer):
     activation: Activation
+    conv: Convolution  # its matrix product
     can_normalize = True
     old_divisor = False  # inference divides by sqrt(v) + 1e-6 instead of sqrt(v + 1e-5)
 
@@ -44,8 +46,16 @@ class Weighted(Layer):
         rows = math.prod(shape) // depth // groups
         return Param(shape, (groups, rows, depth), channels, pixels, spread=spread, decays=True)
 
+    @property
+    def weights(self) -> Tensor:
+        """As the products read them."""
+        return self.params.rounded("weights")
+
+    def products(self, batch: int, pool: bool, training: bool) -> list[Product]:
+        return [Product(forward_role(not training, pool and not training), self.conv, batch)]
+
     def multiply(self, ops: Backend, b: Buffers, out: Tensor, finish: Finish | None) -> None:
-        """The product of b.x and the weights, finished if `finish` is given."""
+        """The product of b.x and the weights, finished and perhaps pooled if `finish` is given."""
         raise NotImplementedError
 
     def multiply_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
@@ -54,7 +64,7 @@ class Weighted(Layer):
     def forward(self, ops: Backend, b: Buffers) -> None:
         if b.training is None:
             return self.multiply(ops, b, b.y, self.folded(ops)[0])
-        z = b.keep(ops, "z", b.y.shape)
+        z = b.keep(ops, "z", (b.y.shape[0], *self.output_shape), b.y.dtype)
         self.multiply(ops, b, z, None)
         finish, moments = self._ending(ops, b)
         if moments and not moments.fixed:
@@ -65,10 +75,10 @@ class Weighted(Layer):
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dy is not None
         ops.activate_backward(b.kept["z"], b.dy, *self._ending(ops, b), b.grads["biases"], b.grads.get("scales"))
-        self.multiply_backward(ops, b, b.dy)
+        self.multiply_backward(ops, b, b.kept["z"] if b.pool else b.dy)
 
     def before_activation(self, ops: Backend, b: Buffers) -> Tensor:
-        out = ops.empty(b.y.shape)
+        out = ops.empty(b.y.shape, b.y.dtype)
         ops.activate(b.kept["z"], self._ending(ops, b)[0]._replace(activation=Activation.linear), out)
         return out
 

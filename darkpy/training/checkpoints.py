@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from darkpy.backends.base import Tensor
+from darkpy.backends.records import Tensor
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import explained, replacing, write_text
 from darkpy.formats.names import names_beside
@@ -19,6 +19,7 @@ from darkpy.network import Network
 from darkpy.training.trainer import Diverged, Trainer
 
 STATE_VERSION = 1
+SCALING = "loss_scaling.npy"  # only in fp16
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _arrays(trainer: Trainer) -> Iterator[tuple[str, Param, Tensor]]:
     for layer in trainer.network.layers:
         for name, spec in layer.params.specs.items():
             yield f"{layer.index}/{name}", spec, layer.params.tensors[name]
-    for layer, name, state in trainer.state:
+    for layer, name, state in trainer.update.state:
         for kind, tensor in (
             zip(("adam_mean", "adam_square"), state[1:], strict=True) if state[1:] else [("momentum", state[0])]
         ):
@@ -82,6 +83,9 @@ def save_state(path: Path, state: RunState, trainer: Trainer) -> None:
     """
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("run.json", json.dumps({"version": STATE_VERSION, **asdict(state)}))
+        if trainer.update.scaling is not None:
+            with archive.open(SCALING, "w") as member:
+                np.save(member, trainer.ops.download(trainer.update.scaling))
         for key, spec, tensor in _arrays(trainer):
             values = spec.from_device(trainer.ops, tensor)
             if not np.isfinite(values).all():
@@ -115,5 +119,9 @@ def restore_arrays(path: Path, state: RunState, trainer: Trainer) -> None:
             if values is None or values.shape != spec.shape:
                 raise DarkpyError(f"{path}: does not fit {network.architecture.path}, which has changed at array {key}")
             spec.to_device(trainer.ops, values, tensor)
+        if trainer.update.scaling is not None and SCALING in archive.namelist():
+            trainer.ops.write(np.load(archive.open(SCALING)), trainer.update.scaling)
+    for layer in network.layers:
+        layer.params.changed()
     network.use_divisor(old=False)
     network.header, trainer.steps_done = Header(seen=state.step * state.batch), state.step

@@ -72,7 +72,7 @@ def check_memory(architecture: Architecture, ops: Backend) -> None:
         architecture = [architecture.resized(size.width, size.height) for size in sizes][-1]
 
     def needed(subdivisions: int) -> int:
-        return TrainingPlan.bytes_needed(architecture, recipe.batch // subdivisions)
+        return TrainingPlan.bytes_needed(architecture, recipe.batch // subdivisions, ops.real.itemsize)
 
     if needed(recipe.subdivisions) > free:
         fitting = next((count for count in _divisors(recipe.batch) if needed(count) <= free), None)

@@ -93,7 +93,8 @@ class Loop:
             f"Training on {self.network.device}: {state.batch} images a step, "
             f"{state.batch // state.subdivisions} a pass."
         )
-        loader = Loader(run.dataset, run.architecture, state.seed, min(CACHE_BYTES, available_memory() // 4))
+        cache = min(CACHE_BYTES, available_memory() // 4)
+        loader = Loader(run.dataset, run.architecture, state.seed, cache, self.network.ops.stage)
         examples = loader.stream(state.step * state.batch, ahead=min(2 * state.batch, 128))
         with closing(self.history), closing(examples), self._advising(), _deferred_signals() as signals:
             started, first = time.monotonic(), state.step

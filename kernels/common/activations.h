@@ -54,11 +54,6 @@ DEVICE float activated(float x, int kind) {
     }
 }
 
-// What goes into the activation of channel c. Either array may be null.
-DEVICE float scaled(float z, const float* gain, const float* shift, int c) {
-    return gain ? z * gain[c] + shift[c] : shift ? z + shift[c] : z;
-}
-
 // The gradient at the activation's input x, given the gradient dy at its output.
 DEVICE float before_activation(float x, float dy, int kind) {
     switch (kind) {

@@ -1,6 +1,6 @@
 // What all detectors share: box overlap, the list of candidates, and non-maximum suppression.
 #pragma once
-#include "portable.h"
+#include "teams.h"
 
 struct Box {
     float x, y, w, h;  // centre and size
@@ -39,35 +39,53 @@ DEVICE float closeness(Box a, Box b, float power) {
     return shared - powf((squared(a.x - b.x) + squared(a.y - b.y)) / hull, power);
 }
 
-// Greedy suppression within each class (do_nms_sort): all scores but the survivors' become 0. An item is one class
-// of one image. Instead of sorting, each round keeps the best box still standing and drops those too close to it.
-//   standing   like scores; scratch for the places of the undecided boxes
+// Greedy suppression within each class (do_nms_sort). An item is one class of one image. Instead of sorting, each round
+// keeps the best box still standing and drops those too close to it. Of equal scores the first is the better.
+//   standing   like scores; scratch, where each member of the team lists its share of the undecided boxes
+//   survivors  like scores; each list starts with the places of its survivors, best first
+//   summary    [N, classes, 2]; how many those are, and the best score, even if it is under the threshold
 //   beaten_by  like scores, or null; where a box is suppressed, gets the place of the one that did it
-KERNEL void suppress(Items lists, const float* boxes, int total, int classes, float threshold, float max_iou,
-                     float power, float* scores, int* standing, int* beaten_by) {
-    for (i64 list : lists) {
-        const float* box = boxes + list / classes * total * 4;
-        float* score = scores + list * total;
-        int *places = standing + list * total, count = 0;
-        for (int i = 0; i < total; ++i) {
-            if (score[i] > threshold) places[count++] = i;
-            else score[i] = 0;
+KERNEL void suppress(Items lists, const float* boxes, const float* scores, int total, int classes, float threshold,
+                     float max_iou, float power, int* standing, int* survivors, float* summary, int* beaten_by) {
+    for_teams(lists, [&](i64 list, Team team) {
+        const float *box = boxes + list / classes * total * 4, *score = scores + list * total;
+        int *places = standing + list * total + team.rank, count = 0, kept = 0;
+        float top = -3e38f;
+        for (int i = team.rank; i < total; i += team.size) {
+            top = greater(top, score[i]);
+            if (score[i] > threshold) places[count++ * team.size] = i;
         }
-        while (count > 0) {
-            int best = places[0], left = 0;
-            for (int k = 1; k < count; ++k)
-                if (score[places[k]] > score[best]) best = places[k];
+        auto better = [&](int a, int b) {  // -1 is no box
+            return a < 0 || (b >= 0 && (score[b] > score[a] || (score[b] == score[a] && b < a))) ? b : a;
+        };
+        for (;; ++kept) {
+            int best = -1, left = 0;
+            for (int k = 0; k < count; ++k) best = better(best, places[k * team.size]);
+            best = team.joined(best, better);
+            if (best < 0) break;
+            if (team.rank == 0) survivors[list * total + kept] = best;
             for (int k = 0; k < count; ++k) {
-                int i = places[k];
+                int i = places[k * team.size];
                 if (i == best) continue;
-                if (closeness(box_at(box + 4 * best), box_at(box + 4 * i), power) > max_iou) {
-                    score[i] = 0;
-                    if (beaten_by) beaten_by[list * total + i] = best;
-                } else {
-                    places[left++] = i;
-                }
+                bool beaten = closeness(box_at(box + 4 * best), box_at(box + 4 * i), power) > max_iou;
+                if (!beaten) places[left++ * team.size] = i;
+                else if (beaten_by) beaten_by[list * total + i] = best;
             }
             count = left;
         }
-    }
+        top = team.highest(top);
+        if (team.rank == 0) summary[2 * list] = kept, summary[2 * list + 1] = top;
+    });
+}
+
+// The survivors of all lists as rows of box and score, so that little has to reach the host.
+// List i's rows are those from starts[i] up to starts[i + 1].
+KERNEL void gather_survivors(Items lists, const float* boxes, const float* scores, int total, int classes,
+                             const int* survivors, const i64* starts, float* rows) {
+    for (i64 list : lists)
+        for (i64 row = starts[list]; row < starts[list + 1]; ++row) {
+            int place = survivors[list * total + row - starts[list]];
+            for (int i = 0; i < 4; ++i) rows[5 * row + i] = boxes[(list / classes * total + place) * 4 + i];
+            rows[5 * row + 4] = scores[list * total + place];
+        }
 }

@@ -3,9 +3,10 @@
 // Every layer with weights ends in  y = activation(z * gain + shift),  where z [rows, channels] is its matrix
 // product. A plain bias has no gain; batch norm makes gain and shift from statistics. Sums over the rows are
 // taken in two stages. Each device has its own kernels for the first, which cuts the rows into `parts` and
-// writes sums [parts, 2, channels]. The kernels here add the parts up, in order and in double.
+// writes sums [parts, 2, channels]. The kernels here add the parts up, in a fixed order and in double.
 #pragma once
-#include "portable.h"
+#include "teams.h"
+#include "values.h"
 
 constexpr float EPSILON = 1e-5f;
 
@@ -25,23 +26,25 @@ KERNEL void fold_batchnorm(Items channels, const float* scales, const float* bia
 // Training: the batch's mean and variance, which also move the rolling ones by `rolling_weight`.
 //   sums  of (z - pivot) and (z - pivot)^2, where the pivot is the part's first row. Without a pivot, float
 //         sums would lose the variance of a channel that is nearly constant.
-KERNEL void finish_moments(Items channels, const float* z, i64 rows, int width, const float* sums, int parts,
+KERNEL void finish_moments(Items channels, const real* z, i64 rows, int width, const float* sums, int parts,
                            float rolling_weight, float* mean, float* variance, float* rolling_mean,
                            float* rolling_variance) {
-    for (i64 c : channels) {
+    for_teams(channels, [&](i64 c, Team team) {
         double total = 0, squares = 0;
-        for (int part = 0; part < parts; ++part) {
+        for (int part = team.rank; part < parts; part += team.size) {
             i64 first = part_start(rows, parts, part), count = part_start(rows, parts, part + 1) - first;
-            double pivot = z[first * width + c], sum = sums[i64(2 * part) * width + c];
+            double pivot = float(z[first * width + c]), sum = sums[i64(2 * part) * width + c];
             total += sum + count * pivot;
             squares += sums[i64(2 * part + 1) * width + c] + (2 * sum + count * pivot) * pivot;
         }
+        total = team.total(total), squares = team.total(squares);
+        if (team.rank) return;
         mean[c] = total / rows;
         variance[c] = greater((squares - total * total / rows) / (rows - 1), 0.);
-        if (rolling_weight == 0) continue;  // so that not even a NaN gets in
+        if (rolling_weight == 0) return;  // so that not even a NaN gets in
         rolling_mean[c] += rolling_weight * (mean[c] - rolling_mean[c]);
         rolling_variance[c] += rolling_weight * (variance[c] - rolling_variance[c]);
-    }
+    });
 }
 
 // Backward. With g the gradient before the activation, sums holds g and g * (z - mean). This adds to the
@@ -52,18 +55,20 @@ KERNEL void finish_moments(Items channels, const float* z, i64 rows, int width, 
 KERNEL void finish_gradient_sums(Items channels, i64 rows, int width, const float* sums, int parts,
                                  const float* gain, const float* variance, int old_divisor, int fixed,
                                  float* dbiases, float* dscales, float* tilt, float* lift) {
-    for (i64 c : channels) {
+    for_teams(channels, [&](i64 c, Team team) {
         double plain = 0, weighted = 0;
-        for (int part = 0; part < parts; ++part) {
+        for (int part = team.rank; part < parts; part += team.size) {
             plain += sums[i64(2 * part) * width + c];
             weighted += sums[i64(2 * part + 1) * width + c];
         }
+        plain = team.total(plain), weighted = team.total(weighted);
+        if (team.rank) return;
         dbiases[c] += plain;
-        if (!variance) continue;
+        if (!variance) return;
         dscales[c] += weighted / divisor(variance[c], old_divisor);
         tilt[c] = fixed ? 0 : -gain[c] * weighted / ((variance[c] + EPSILON) * (rows - 1));
         lift[c] = fixed ? 0 : -gain[c] * plain / rows;
-    }
+    });
 }
 
 template <class T> DEVICE T before_batchnorm(T g, T z, T gain, T mean, T tilt, T lift) {

@@ -16,6 +16,7 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ inline
 #define KERNEL extern "C" __global__
+#define UNROLLED _Pragma("unroll")
 
 struct Items {
     i64 count;
@@ -33,6 +34,7 @@ struct Items {
 #else
 
 #include <math.h>
+#include <string.h>
 
 #define DEVICE inline
 #define KERNEL inline

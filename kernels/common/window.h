@@ -22,8 +22,12 @@ struct Window {
     DEVICE i64 output_index(int image, int y, int x) const {
         return (i64(image) * out_height + y) * out_width + x;
     }
+    DEVICE void advance(Pixel& out) const {  // to the next output pixel, without dividing
+        if (++out.x == out_width) out.x = 0, ++out.y;
+        if (out.y == out_height) out.y = 0, ++out.image;
+    }
     DEVICE int strides(int n) const { return stride <= 2 ? n >> (stride - 1) : n / stride; }  // division is slow
-    DEVICE bool inside(int y, int x) const { return y >= 0 && y < height && x >= 0 && x < width; }
+    DEVICE bool inside(int y, int x) const { return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width); }
 
     // Calls visit(input pixel, tap) for the window's cells that lie in the image; tap = ky * size + kx.
     template <class Visit> DEVICE void for_cells(Pixel out, Visit visit) const {
@@ -52,6 +56,18 @@ struct Window {
                 if (inside(y, x)) visit(start + x, i64(line) * out_width + ox);
         }
     }
+};
+
+// The rows of a product z [N * H * W, C] behind one row of its output. Where 2 x 2 max-pooling is fused, the output is
+// `pooled_width` pixels wide and they are four. Otherwise that is 0, and they are one.
+struct Square {
+    i64 first;
+    int down;
+
+    DEVICE Square(i64 out, int pooled_width)
+        : first(pooled_width ? 2 * (out + out / pooled_width * pooled_width) : out), down(2 * pooled_width) {}
+    DEVICE int count() const { return down ? 4 : 1; }
+    DEVICE i64 row(int corner) const { return first + corner / 2 * down + corner % 2; }
 };
 
 // Max-pooling keeps the first maximum. A NaN wins, so that it reaches the loss and is noticed.

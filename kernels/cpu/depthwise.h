@@ -5,8 +5,8 @@
 #include "windows.h"
 
 // Adds one window row to the sums of COUNT neighbouring outputs, which share each vector of weights.
-template <int COUNT, class Lanes>
-INLINE void depthwise_row(const float* x, const float* weights, int taps, Window w, Lanes lanes, Floats* sums) {
+template <int COUNT, class Access>
+INLINE void depthwise_row(const float* x, const float* weights, int taps, Window w, Access lanes, Floats* sums) {
     for (int k = 0; k < taps; ++k, x += w.channels, weights += w.channels) {
         Floats weight = lanes.load(weights);
         UNROLL for (int i = 0; i < COUNT; ++i) sums[i] += weight * lanes.load(x + i * w.stride * w.channels);

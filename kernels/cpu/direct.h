@@ -69,9 +69,9 @@ void multiply_windows(const float* const* windows, int count, int size, int row,
 }
 
 // Some pixels times one panel, finished and stored straight from the registers.
-template <int VECTORS, class Lanes>
+template <int VECTORS, class Access>
 void multiply_pixels(const float* x, int count, int channels, const float* panel, int first_filter, int filters,
-                     Lanes last, Finish finish, float* y) {
+                     Access last, Finish finish, float* y) {
     // Copied, so that the loop need not ask whether there is a gain, nor read it again after each store.
     Floats gain[VECTORS], shift[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) {
@@ -138,8 +138,7 @@ inline void convolve_direct(const float* x, int batch, Window w, const float* pa
         for (i64 left = outputs.last - outputs.first; left > 0; --left) {
             for (int i = 0; i < per_output; ++i)
                 windows[count++] = input.window(group, {p.image, p.y * side + i / 2, p.x * side + i % 2});
-            if (++p.x == stored.out_width) p.x = 0, ++p.y;
-            if (p.y == stored.out_height) p.y = 0, ++p.image;
+            stored.advance(p);
         }
         for (i64 panel : sharing.panels_of(task / groups)) {
             alignas(64) float sums[PIXELS * PANEL];

@@ -49,12 +49,12 @@ struct Finish {
     Activator activator;
     bool pool;
 
-    template <class Lanes> INLINE Floats one(Floats z, int filter, Lanes lanes) const {
+    template <class Access> INLINE Floats one(Floats z, int filter, Access lanes) const {
         return activator.forward(scaled(z, gain, shift, filter, lanes));
     }
 
     // For activations that never fall as their input rises, only the winner needs it. A gain may be negative.
-    template <class Lanes> INLINE Floats four(Floats a, Floats b, Floats c, Floats d, int filter, Lanes lanes) const {
+    template <class Access> INLINE Floats four(Floats a, Floats b, Floats c, Floats d, int filter, Access lanes) const {
         Floats best = scaled(a, gain, shift, filter, lanes), rest[] = {b, c, d};
         UNROLL for (Floats z : rest) {
             Floats value = scaled(z, gain, shift, filter, lanes);

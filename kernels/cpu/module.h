@@ -10,6 +10,7 @@
 #include "../common/detection.h"
 #include "../common/images.h"
 #include "../common/simple.h"
+#include "../common/update.h"
 #include "../common/wiring.h"
 #include "depthwise.h"
 #include "direct.h"
@@ -91,6 +92,7 @@ inline void define_module(py::module_& module) {
     DEFINE(depthwise), DEFINE(depthwise_input_gradient), DEFINE(depthwise_weight_sums), DEFINE(finish_depthwise_sums);
     DEFINE(copy_channels), DEFINE(shortcut), DEFINE(upsample), DEFINE(upsample_backward), DEFINE(reorg);
     DEFINE(scale_channels), DEFINE(scale_channels_backward), DEFINE(turn_depthwise), DEFINE(weighted_sum);
-    DEFINE(sample_image), DEFINE(crop);
+    DEFINE(sample_images), DEFINE(crop), DEFINE(gather_survivors);
+    DEFINE(scale_values), DEFINE(find_overflow), DEFINE(unscale), DEFINE(adjust_scale);
 #undef DEFINE
 }

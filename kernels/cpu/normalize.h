@@ -1,74 +1,106 @@
-// Batch norm, bias and activation over z [rows, width]; common/normalize.h has the formulas.
-// Without batch norm, gain and mean are null.
+// Batch norm, bias, activation and 2 x 2 max-pooling over z [rows, width]. The arguments are those of
+// cuda/normalize.cu, and common/normalize.h has the formulas.
 #pragma once
 #include "../common/normalize.h"
+#include "../common/window.h"
 #include "threads.h"
 #include "vectors.h"
 
+// The corner of a square that pooling keeps, for one vector of channels: its place, and z before and after scaling.
+struct Winner {
+    Floats z, scaled_z;
+    Ints place = {};
+
+    template <class Access>
+    INLINE Winner(const float* zs, Square square, int width, const float* gain, const float* shift, int c, Access lanes) {
+        z = lanes.load(zs + square.first * width + c), scaled_z = scaled(z, gain, shift, c, lanes);
+        if (square.count() == 1) return;
+        UNROLL for (int i = 1; i < 4; ++i) {
+            Floats next = lanes.load(zs + square.row(i) * width + c), rival = scaled(next, gain, shift, c, lanes);
+            Ints wins = beats(rival, scaled_z);
+            z = wins ? next : z, scaled_z = wins ? rival : scaled_z, place = wins ? Ints{} + i : place;
+        }
+    }
+};
+
 inline void activate(Items rows, const float* z, int width, const float* gain, const float* shift, int activation,
-                     float* y) {
+                     int pooled_width, float* y) {
     Activator activator(activation);
-    for (i64 row : rows)
+    for (i64 row : rows) {
+        Square square(row, pooled_width);
         for_vectors(width, [&](int c, auto lanes) INLINED {
-            i64 i = row * width + c;
-            lanes.store(y + i, activator.forward(scaled(lanes.load(z + i), gain, shift, c, lanes)));
+            Winner winner(z, square, width, gain, shift, c, lanes);
+            lanes.store(y + row * width + c, activator.forward(winner.scaled_z));
         });
+    }
 }
 
-// Turns dy into dz, in place.
-inline void activate_backward(Items rows, const float* z, int width, const float* gain, const float* shift,
-                              int activation, const float* mean, const float* tilt, const float* lift, float* dy) {
+inline void activate_backward(Items rows, const float* z, const float* dy, int width, const float* gain,
+                              const float* shift, int activation, int pooled_width, const float* mean,
+                              const float* tilt, const float* lift, float* dz) {
     Activator activator(activation);
-    for (i64 row : rows)
+    for (i64 row : rows) {
+        Square square(row, pooled_width);
         for_vectors(width, [&](int c, auto lanes) INLINED {
-            i64 i = row * width + c;
-            Floats value = lanes.load(z + i);
-            Floats g = activator.backward(scaled(value, gain, shift, c, lanes), lanes.load(dy + i));
-            if (mean)
-                g = before_batchnorm(g, value, lanes.load(gain + c), lanes.load(mean + c), lanes.load(tilt + c),
-                                     lanes.load(lift + c));
-            lanes.store(dy + i, g);
+            Winner winner(z, square, width, gain, shift, c, lanes);
+            Floats g = activator.backward(winner.scaled_z, lanes.load(dy + row * width + c));
+            for (int i = 0; i < square.count(); ++i) {
+                i64 at = square.row(i) * width + c;
+                Floats own = winner.place == i ? g : Floats{};
+                if (mean)
+                    own = before_batchnorm(own, lanes.load(z + at), lanes.load(gain + c), lanes.load(mean + c),
+                                           lanes.load(tilt + c), lanes.load(lift + c));
+                lanes.store(dz + at, own);
+            }
         });
+    }
 }
 
 // Two sums for each channel of each part. They stay in registers for 8 rows at a time.
-template <class Terms> void sum_parts(i64 rows, int width, int parts, float* sums, Terms terms) {
+template <class Terms> void sum_parts(i64 rows, int width, int parts, int pooled_width, float* sums, Terms terms) {
     parallel_runs(parts, [&](Items run) {
         Terms own = terms;  // a copy that no store can alias
         for (i64 part : run) {
             i64 first = part_start(rows, parts, part), last = part_start(rows, parts, part + 1);
             float *plain = sums + 2 * part * width, *other = plain + width;
             std::memset(plain, 0, sizeof(float) * 2 * width);
-            for (i64 start = first; start < last; start += 8)
+            for (i64 start = first, end; start < last; start = end) {
+                end = lesser(start + 8, last);
+                if (pooled_width) end = lesser(end, (start / pooled_width + 1) * pooled_width);  // within one line
+                Square corner(start, pooled_width);
                 for_vectors(width, [&](int c, auto lanes) INLINED {
                     Floats a = {}, b = {};
-                    for (i64 row = start; row < lesser(start + 8, last); ++row) own(first, row, c, lanes, a, b);
+                    Square square = corner;
+                    for (i64 row = start; row < end; ++row, square.first += pooled_width ? 2 : 1)
+                        own(first, row, square, c, lanes, a, b);
                     lanes.store(plain + c, lanes.load(plain + c) + a);
                     lanes.store(other + c, lanes.load(other + c) + b);
                 });
+            }
         }
     });
 }
 
 inline void sum_moments(const float* z, i64 rows, int width, int parts, float* sums) {
-    sum_parts(rows, width, parts, sums, [=](i64 first, i64 row, int c, auto lanes, auto& plain, auto& squares) INLINED {
+    auto terms = [=](i64 first, i64 row, Square, int c, auto lanes, Floats& plain, Floats& squares) INLINED {
         __builtin_prefetch(z + (row + 16) * width + c);
         Floats deviation = lanes.load(z + row * width + c) - lanes.load(z + first * width + c);
         plain += deviation;
         squares += squared(deviation);
-    });
+    };
+    sum_parts(rows, width, parts, 0, sums, terms);
 }
 
 inline void sum_gradients(const float* z, const float* dy, const float* gain, const float* shift, int activation,
-                          const float* mean, i64 rows, int width, int parts, float* sums) {
+                          int pooled_width, const float* mean, i64 rows, int width, int parts, float* sums) {
     Activator activator(activation);
-    sum_parts(rows, width, parts, sums, [=](i64, i64 row, int c, auto lanes, Floats& plain, Floats& weighted) INLINED {
-        i64 i = row * width + c;
-        __builtin_prefetch(z + i + 16 * width);
-        __builtin_prefetch(dy + i + 16 * width);
-        Floats value = lanes.load(z + i);
-        Floats g = activator.backward(scaled(value, gain, shift, c, lanes), lanes.load(dy + i));
+    auto terms = [=](i64, i64 row, Square square, int c, auto lanes, Floats& plain, Floats& weighted) INLINED {
+        for (int i = 0; i < square.count(); ++i) __builtin_prefetch(z + (square.row(i) + 16) * width + c);
+        __builtin_prefetch(dy + (row + 16) * width + c);
+        Winner winner(z, square, width, gain, shift, c, lanes);
+        Floats g = activator.backward(winner.scaled_z, lanes.load(dy + row * width + c));
         plain += g;
-        if (mean) weighted += g * (value - lanes.load(mean + c));
-    });
+        if (mean) weighted += g * (winner.z - lanes.load(mean + c));
+    };
+    sum_parts(rows, width, parts, pooled_width, sums, terms);
 }

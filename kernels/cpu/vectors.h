@@ -133,6 +133,6 @@ struct Activator {
 };
 
 // z * gain + shift for the channels from c on. Either array may be null.
-template <class Lanes> INLINE Floats scaled(Floats z, const float* gain, const float* shift, int c, Lanes lanes) {
+template <class Access> INLINE Floats scaled(Floats z, const float* gain, const float* shift, int c, Access lanes) {
     return gain ? z * lanes.load(gain + c) + lanes.load(shift + c) : shift ? z + lanes.load(shift + c) : z;
 }

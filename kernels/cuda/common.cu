@@ -4,4 +4,5 @@
 #include "../common/detection.h"
 #include "../common/images.h"
 #include "../common/simple.h"
+#include "../common/update.h"
 #include "../common/wiring.h"

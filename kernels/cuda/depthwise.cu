@@ -1,42 +1,40 @@
 // Convolution with one filter for each channel. It is limited by memory, and im2col would multiply the traffic.
-//   x  [N, H, W, C]    weights  [size * size, C]    y  [N, OH, OW, C]
-#include "../common/activations.h"
-#include "../common/window.h"
+//   x  [N, H, W, C]    weights  [size * size, C], so few that they stay in float    y  [N, OH, OW, C]
+#include "finish.h"
 
-// One thread per output value, which also applies gain, shift and activation (see normalize.cu).
-extern "C" __global__ void depthwise(Items outputs, const float* x, const float* weights, Window w,
-                                     const float* gain, const float* shift, int activation, float* y) {
-    for (i64 i : outputs) {
-        int c = i % w.channels;
-        float sum = 0;
-        w.for_cells(w.output_pixel(i / w.channels),
-                    [&](i64 in, int tap) { sum += x[in * w.channels + c] * weights[tap * w.channels + c]; });
-        y[i] = activated(scaled(sum, gain, shift, c), activation);
-    }
-}
-
-// One thread per input value.
-extern "C" __global__ void depthwise_input_gradient(Items inputs, const float* dy, const float* weights, Window w,
-                                                    float* dx) {
-    for (i64 i : inputs) {
-        int c = i % w.channels;
-        float sum = 0;
-        w.for_windows_over(w.input_pixel(i / w.channels), [&](i64 out, int tap) {
-            sum += dy[out * w.channels + c] * weights[tap * w.channels + c];
+// One thread per pack of the output, which also applies gain, shift and activation.
+extern "C" __global__ void depthwise(Items outputs, const real* x, const float* weights, Window w, const float* gain,
+                                     const float* shift, int activation, real* y) {
+    for_packs(outputs, w.channels, [&](i64 out, int c, auto lanes) {
+        auto sum = lanes.all(0);
+        w.for_cells(w.output_pixel(out), [&](i64 in, int tap) {
+            sum = sum + lanes.load(x + in * w.channels + c) * lanes.load(weights + tap * w.channels + c);
         });
-        dx[i] = sum;
-    }
+        lanes.store(y + out * w.channels + c, Finish(lanes, gain, shift, activation, c).forward(sum));
+    });
 }
 
-// sums [parts, size * size, C]. One thread per value sums over its part of the `lines` output rows.
-extern "C" __global__ void depthwise_weight_sums(Items values, const float* x, const float* dy, Window w, int lines,
+// One thread per pack of the input.
+extern "C" __global__ void depthwise_input_gradient(Items inputs, const real* dy, const float* weights, Window w,
+                                                    real* dx) {
+    for_packs(inputs, w.channels, [&](i64 in, int c, auto lanes) {
+        auto sum = lanes.all(0);
+        w.for_windows_over(w.input_pixel(in), [&](i64 out, int tap) {
+            sum = sum + lanes.load(dy + out * w.channels + c) * lanes.load(weights + tap * w.channels + c);
+        });
+        lanes.store(dx + in * w.channels + c, sum);
+    });
+}
+
+// sums [parts, size * size, C]. One thread per pack sums over its part of the `lines` output rows.
+extern "C" __global__ void depthwise_weight_sums(Items values, const real* x, const real* dy, Window w, int lines,
                                                  int parts, float* sums) {
-    for (i64 i : values) {
-        int c = i % w.channels, tap = i / w.channels % (w.size * w.size);
-        i64 part = i / w.channels / (w.size * w.size);
-        float sum = 0;
-        w.for_tap(tap, lines * part / parts, lines * (part + 1) / parts,
-                  [&](i64 in, i64 out) { sum += x[in * w.channels + c] * dy[out * w.channels + c]; });
-        sums[i] = sum;
-    }
+    for_packs(values, w.channels, [&](i64 row, int c, auto lanes) {
+        i64 part = row / (w.size * w.size);
+        auto sum = lanes.all(0);
+        w.for_tap(row % (w.size * w.size), lines * part / parts, lines * (part + 1) / parts, [&](i64 in, i64 out) {
+            sum = sum + lanes.load(x + in * w.channels + c) * lanes.load(dy + out * w.channels + c);
+        });
+        lanes.store(sums + row * w.channels + c, sum);
+    });
 }

@@ -2,38 +2,31 @@
 //   x        [N, H, W, groups, C / groups]
 //   columns  [N, OH, OW, groups, size, size, C / groups]
 // Channels are last in both, so neighbouring threads read and write neighbouring addresses.
+#include "../common/values.h"
 #include "../common/window.h"
 
-// One thread per element of `columns`; `depth` is a group's channels, counted in elements of type T.
-template <class T> DEVICE void gather_windows(Items items, const T* x, Window w, int groups, int depth, T* columns) {
-    int taps = w.size * w.size, row_length = groups * taps * depth;
-    for (i64 i : items) {
-        Pixel out = w.output_pixel(i / row_length);
-        int at = i % row_length, c = at % depth, tap = at / depth % taps, group = at / depth / taps;
+// One thread per pack of `columns`.
+extern "C" __global__ void im2col(Items values, const real* x, Window w, int groups, real* columns) {
+    int taps = w.size * w.size, depth = w.channels / groups, length = taps * w.channels;
+    auto gather = [&](i64 row, int at, auto lanes) {
+        Pixel out = w.output_pixel(row);
+        int c = at % depth, tap = at / depth % taps, group = at / depth / taps;
         int y = out.y * w.stride - w.margin + tap / w.size, column = out.x * w.stride - w.margin + tap % w.size;
-        columns[i] = w.inside(y, column) ? x[(w.input_index(out.image, y, column) * groups + group) * depth + c] : T{};
-    }
+        i64 source = (w.input_index(out.image, y, column) * groups + group) * depth + c;
+        lanes.store(columns + row * length + at, w.inside(y, column) ? lanes.load(x + source) : lanes.all(0));
+    };
+    for_packs(values, length, gather, depth);
 }
 
-extern "C" __global__ void im2col(Items values, const float* x, Window w, int groups, float* columns) {
-    gather_windows(values, x, w, groups, w.channels / groups, columns);
-}
-
-// 16 bytes a thread, for groups whose channels are a multiple of 4.
-extern "C" __global__ void im2col_by_four(Items fours, const float* x, Window w, int groups, float* columns) {
-    gather_windows(fours, reinterpret_cast<const float4*>(x), w, groups, w.channels / groups / 4,
-                   reinterpret_cast<float4*>(columns));
-}
-
-// The transpose of im2col. One thread per input value adds up the copies that im2col made of it.
-extern "C" __global__ void col2im(Items values, const float* columns, Window w, int groups, float* dx) {
+// The transpose of im2col. One thread per pack of the input adds up the copies that im2col made of it.
+extern "C" __global__ void col2im(Items values, const real* columns, Window w, int groups, real* dx) {
     int taps = w.size * w.size, depth = w.channels / groups;
-    for (i64 i : values) {
-        int group = i % w.channels / depth, c = i % depth;
-        float sum = 0;
-        w.for_windows_over(w.input_pixel(i / w.channels), [&](i64 out, int tap) {
-            sum += columns[((out * groups + group) * taps + tap) * depth + c];
+    auto gather = [&](i64 pixel, int c, auto lanes) {
+        auto sum = lanes.all(0);
+        w.for_windows_over(w.input_pixel(pixel), [&](i64 out, int tap) {
+            sum = sum + lanes.load(columns + ((out * groups + c / depth) * taps + tap) * depth + c % depth);
         });
-        dx[i] = sum;
-    }
+        lanes.store(dx + pixel * w.channels + c, sum);
+    };
+    for_packs(values, w.channels, gather, depth);
 }

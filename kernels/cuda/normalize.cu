@@ -1,61 +1,95 @@
-// Batch norm, bias and activation over z [rows, width]; common/normalize.h has the formulas.
-// Without batch norm, gain and mean are null. Without a bias, shift is too.
-#include "../common/activations.h"
+// Batch norm, bias, activation and 2 x 2 max-pooling over z [rows, width]; common/normalize.h has the formulas.
+// Without batch norm, gain and mean are null. With pooling, the items are the pooled values (see Squares).
 #include "../common/normalize.h"
+#include "finish.h"
 
-// One thread per value. y may be z.
-extern "C" __global__ void activate(Items values, const float* z, int width, const float* gain, const float* shift,
-                                    int activation, float* y) {
-    for (i64 i : values) y[i] = activated(scaled(z[i], gain, shift, i % width), activation);
-}
-
-// Turns dy into dz, in place. One thread per value.
-extern "C" __global__ void activate_backward(Items values, const float* z, int width, const float* gain,
-                                             const float* shift, int activation, const float* mean,
-                                             const float* tilt, const float* lift, float* dy) {
-    for (i64 i : values) {
-        int c = i % width;
-        float g = before_activation(scaled(z[i], gain, shift, c), dy[i], activation);
-        dy[i] = mean ? before_batchnorm(g, z[i], gain[c], mean[c], tilt[c], lift[c]) : g;
-    }
-}
-
-constexpr int LANES = 32, WARPS = 8;
-
-// Two sums for each channel of each part. Block (x, y) takes 32 channels of part y. A warp reads 32 neighbouring
-// channels of one row, the 8 warps take the rows in turn, and shared memory joins their totals in a fixed order.
-template <class Terms> DEVICE void sum_part(i64 rows, int width, int parts, float* sums, Terms terms) {
-    __shared__ float totals[2][WARPS][LANES];
-    int lane = threadIdx.x, warp = threadIdx.y, c = blockIdx.x * LANES + lane, part = blockIdx.y;
-    i64 first = part_start(rows, parts, part), last = part_start(rows, parts, part + 1);
-    float a = 0, b = 0;
-    if (c < width)
-        for (i64 row = first + warp; row < last; row += WARPS) terms(first, row, c, a, b);
-    totals[0][warp][lane] = a;
-    totals[1][warp][lane] = b;
-    __syncthreads();
-    if (warp < 2 && c < width) {
-        float sum = 0;
-        for (int i = 0; i < WARPS; ++i) sum += totals[warp][i][lane];
-        sums[i64(2 * part + warp) * width + c] = sum;
-    }
-}
-
-extern "C" __global__ void sum_moments(const float* z, i64 rows, int width, int parts, float* sums) {
-    sum_part(rows, width, parts, sums, [&](i64 first, i64 row, int c, float& plain, float& squares) {
-        float deviation = z[row * width + c] - z[first * width + c];
-        plain += deviation;
-        squares += squared(deviation);
+// One thread per pack of y, which may be z unless it is pooled.
+extern "C" __global__ void activate(Items values, const real* z, int width, const float* gain, const float* shift,
+                                    int activation, int pooled_width, real* y) {
+    for_packs(values, width, [&](i64 row, int c, auto lanes) {
+        Square square(row, pooled_width);
+        auto corner = [&](int i) { return lanes.load(z + square.row(i) * width + c); };
+        lanes.store(y + row * width + c, Finish(lanes, gain, shift, activation, c).forward(square.count(), corner));
     });
 }
 
-extern "C" __global__ void sum_gradients(const float* z, const float* dy, const float* gain, const float* shift,
-                                         int activation, const float* mean, i64 rows, int width, int parts,
-                                         float* sums) {
-    sum_part(rows, width, parts, sums, [&](i64, i64 row, int c, float& plain, float& weighted) {
-        i64 i = row * width + c;
-        float g = before_activation(scaled(z[i], gain, shift, c), dy[i], activation);
-        plain += g;
-        if (mean) weighted += g * (z[i] - mean[c]);
+// One thread per pack of dy. dz may be z and, without pooling, dy. The winner of each square is found again from z.
+extern "C" __global__ void activate_backward(Items values, const real* z, const real* dy, int width, const float* gain,
+                                             const float* shift, int activation, int pooled_width, const float* mean,
+                                             const float* tilt, const float* lift, real* dz) {
+    for_packs(values, width, [&](i64 row, int c, auto lanes) {
+        Finish finish(lanes, gain, shift, activation, c);
+        Square square(row, pooled_width);
+        decltype(lanes.all(0)) corners[4], place;
+        auto best = finish.winner(
+            square.count(), [&](int i) { return corners[i] = lanes.load(z + square.row(i) * width + c); }, place);
+        auto g = finish.backward(best, lanes.load(dy + row * width + c));
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            if (i == square.count()) break;
+            auto own = each([&](float g, float place) { return place == i ? g : 0; }, g, place);
+            if (mean)
+                own = each([](auto... terms) { return before_batchnorm(terms...); }, own, corners[i], finish.gain,
+                           lanes.load(mean + c), lanes.load(tilt + c), lanes.load(lift + c));
+            lanes.store(dz + square.row(i) * width + c, own);
+        }
+    });
+}
+
+constexpr int THREADS = 256;
+
+// Two sums for each channel of each part. Block (x, y) takes up to 32 packs of channels of part y. Its threads lie
+// across those and then down the rows, and shared memory joins their totals in a fixed order.
+// prepare(c, lanes) gives the function that adds one row's terms.
+template <class Prepare> DEVICE void sum_part(i64 rows, int width, int parts, float* sums, Prepare prepare) {
+    __shared__ float totals[2][THREADS * PACK];
+    with_lanes(width, [&](auto lanes) {
+        int across = lesser(32, width / lanes.count), down = THREADS / across, span = across * lanes.count;
+        int left = blockIdx.x * span, c = left + threadIdx.x % across * lanes.count, part = blockIdx.y;
+        i64 first = part_start(rows, parts, part), last = part_start(rows, parts, part + 1);
+        auto a = lanes.all(0), b = a;
+        if (c < width && int(threadIdx.x) < across * down) {
+            auto add_terms = prepare(first, c, lanes);
+            _Pragma("unroll 2") for (i64 row = first + threadIdx.x / across; row < last; row += down) add_terms(row, a, b);
+        }
+        for (int lane = 0; lane < lanes.count; ++lane) {
+            totals[0][threadIdx.x * lanes.count + lane] = a[lane];
+            totals[1][threadIdx.x * lanes.count + lane] = b[lane];
+        }
+        __syncthreads();
+        for (int i = threadIdx.x; i < 2 * span; i += THREADS) {
+            float sum = 0;
+            for (int k = 0; k < down; ++k) sum += totals[i / span][k * span + i % span];
+            if (left + i % span < width) sums[i64(2 * part + i / span) * width + left + i % span] = sum;
+        }
+    });
+}
+
+extern "C" __global__ void sum_moments(const real* z, i64 rows, int width, int parts, float* sums) {
+    sum_part(rows, width, parts, sums, [&](i64 first, int c, auto lanes) {
+        auto pivot = -1 * lanes.load(z + first * width + c);
+        return [=](i64 row, auto& plain, auto& squares) {
+            auto deviation = lanes.load(z + row * width + c) + pivot;
+            plain = plain + deviation;
+            squares = squares + deviation * deviation;
+        };
+    });
+}
+
+// `rows` are dy's. The losers of a square have no gradient, and add nothing.
+extern "C" __global__ void sum_gradients(const real* z, const real* dy, const float* gain, const float* shift,
+                                         int activation, int pooled_width, const float* mean, i64 rows, int width,
+                                         int parts, float* sums) {
+    sum_part(rows, width, parts, sums, [&](i64, int c, auto lanes) {
+        Finish finish(lanes, gain, shift, activation, c);
+        auto centre = -1 * lanes.load(mean, c, 0);
+        return [=](i64 row, auto& plain, auto& weighted) {
+            Square square(row, pooled_width);
+            auto place = centre;
+            auto best = finish.winner(
+                square.count(), [&](int i) { return lanes.load(z + square.row(i) * width + c); }, place);
+            auto g = finish.backward(best, lanes.load(dy + row * width + c));
+            plain = plain + g;
+            if (mean) weighted = weighted + g * (best + centre);
+        };
     });
 }

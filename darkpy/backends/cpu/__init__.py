@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from darkpy.backends.base import UNFINISHED, Backend, Convolution, Finish, Tensor
+from darkpy.backends.base import Backend
 from darkpy.backends.cpu import native
+from darkpy.backends.records import UNFINISHED, Convolution, Finish, Tensor
 from darkpy.backends.structs import Gemm, pack
 from darkpy.errors import DarkpyError
 
@@ -30,8 +31,8 @@ def available_memory() -> int:
 
 class CpuBackend(Backend):
     inference_batch = 8
-    column_floats = 1 << 23
-    fuses_pooling = True
+    column_values = 1 << 23
+    most_parts = 256
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         super().__init__()
@@ -59,6 +60,9 @@ class CpuBackend(Backend):
 
     def borrow(self, values: Any) -> Tensor:
         return np.require(values, requirements=["C", "A"]) if isinstance(values, np.ndarray) else super().borrow(values)
+
+    def address(self, x: Tensor) -> int:
+        return int(np.asarray(x).__array_interface__["data"][0])
 
     def wait(self) -> None:
         """Kernels return when they are done."""

@@ -1,92 +1,174 @@
-"""The CUDA back end: how many threads each kernel of kernels/cuda gets, and GEMM by cuBLAS."""
+"""The CUDA back end: how many threads each kernel of kernels/cuda gets, GEMM by cuBLAS, and graphs."""
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from darkpy.backends.base import Backend, Tensor
+from darkpy.backends.base import Backend
+from darkpy.backends.cuda import algorithms
+from darkpy.backends.cuda.choices import Choices
 from darkpy.backends.cuda.cublas import WORKSPACE_BYTES, Cublas
-from darkpy.backends.cuda.sources import signatures
-from darkpy.backends.structs import Gemm, Window
+from darkpy.backends.cuda.sources import REALS, signatures
+from darkpy.backends.records import UNFINISHED, Convolution, Finish, Product, Tensor, forward_role
+from darkpy.backends.structs import Gemm
 from darkpy.errors import DarkpyError
 
 if TYPE_CHECKING:
     from darkpy.backends.cuda.runtime import CupyRuntime
 
 THREADS = 256
-TILE = (32, 8)  # the block of the kernels that use shared memory
+FLOAT, FP16, BF16 = REALS
 
 
-def _address(x: Any) -> int:
-    assert x.dtype == np.float32 and x.flags.c_contiguous
-    return int(x.data.ptr)
+def _conversion(x: Tensor, out: Tensor) -> str:
+    return "" if x.dtype == out.dtype else "_narrowing" if x.dtype == FLOAT else "_widening"
 
 
 class CudaBackend(Backend):
-    inference_batch = 32
-    column_floats = 1 << 26
-    max_blocks = 1 << 16  # beyond this, each thread takes several items
+    inference_batch = 64
+    column_values = 1 << 27
+    most_parts = 1024
+    max_blocks = 4096  # several for each multiprocessor; beyond this, each thread takes several items
 
     def __init__(self, runtime: "CupyRuntime", precision: str = "fp32") -> None:
         super().__init__()
-        has_tf32 = runtime.architecture >= 80
+        ampere = runtime.architecture >= 80
         if precision == "auto":
-            precision = "tf32" if has_tf32 else "fp32"
-        if precision == "tf32" and not has_tf32:
-            raise DarkpyError(f"{runtime.name} has no tf32, which came with Ampere. Use fp32.")
-        self.runtime = runtime
+            precision = "tf32" if ampere else "fp32"
+        if precision in ("tf32", "bf16") and not ampere:
+            raise DarkpyError(f"{runtime.name} has no {precision}, which came with Ampere. Use fp32 or fp16.")
+        self.runtime, self.precision = runtime, precision
+        self.real = {"fp16": FP16, "bf16": BF16}.get(precision, FLOAT)
         self.description = f"{runtime.name}, {precision}"
+        self.choices = Choices(runtime, precision)
+        self._held: list[Tensor] = []
         self._cublas_workspace = self.empty((WORKSPACE_BYTES // 4,))
         with runtime.current():
-            self._cublas = Cublas(runtime.load_cublas(), runtime.stream, _address(self._cublas_workspace), precision)
+            self._cublas = Cublas(
+                runtime.load_cublas(), runtime.stream, self.address(self._cublas_workspace), precision
+            )
+
+    # Memory. 16-bit numbers are converted on the device, and the host sees float32.
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Tensor:
         tensor: Tensor = self.runtime.empty(shape, dtype)
         return tensor
 
+    def address(self, x: Any) -> int:
+        return int(x.data.ptr)
+
     def write(self, values: NDArray[Any], out: Tensor) -> None:
+        if out.dtype in (FP16, BF16):
+            return self.copy(self.upload(values.reshape(out.shape)), out)
         self.runtime.write(values, out)
 
     def download(self, x: Tensor) -> NDArray[Any]:
-        return self.runtime.download(x)
+        if x.dtype in (FP16, BF16):
+            self.copy(x, wide := self.empty(x.shape))
+            x = wide
+        values = self.runtime.download(x)
+        self._held.clear()
+        return values
 
     def borrow(self, values: Any) -> Tensor:
-        return self.upload(values) if isinstance(values, np.ndarray) else self.runtime.adopt(values)
+        if isinstance(values, np.ndarray):
+            return self.upload(values)
+        tensor: Tensor = self.runtime.adopt(values)
+        self.hold([tensor])
+        return tensor
+
+    def stage(self, pixels: NDArray[np.uint8]) -> Tensor:
+        tensor: Tensor = self.runtime.stage(pixels)
+        return tensor
+
+    def hold(self, tensors: Sequence[Tensor]) -> None:
+        """CuPy's pool keeps streams in order only with themselves, and these tensors come from another."""
+        self._held += tensors
 
     def export(self, x: Tensor, like: Any) -> Any:
-        return self.download(x) if isinstance(like, np.ndarray) else self.runtime.duplicate(x)
+        if isinstance(like, np.ndarray):
+            return self.download(x)
+        copy = self.runtime.duplicate(x)
+        self._held.clear()
+        return copy
 
     def wait(self) -> None:
         self.runtime.wait()
+        self._held.clear()
 
     def free_memory(self) -> int:
         return self.runtime.free_memory()
 
-    def _launch(self, kernel: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: object) -> None:
+    # Launches.
+
+    def launch_grid(
+        self, kernel: str, grid: tuple[int, ...], block: tuple[int, ...], *arguments: object, shared_bytes: int = 0
+    ) -> None:
         signature = signatures()[kernel]
-        self.runtime.launch(signature, grid, block, signature.convert(arguments))
+        precision, converted = signature.convert(arguments)
+        self.runtime.launch(signature, precision, grid, block, shared_bytes, converted)
 
     def launch(self, kernel: str, items: int, *arguments: object) -> None:
-        self._launch(kernel, (min(-(-items // THREADS), self.max_blocks),), (THREADS,), items, *arguments)
+        self.launch_grid(kernel, (min(-(-items // THREADS), self.max_blocks),), (THREADS,), items, *arguments)
 
     def launch_rows(self, kernel: str, rows: int, width: int, *arguments: object) -> None:
         self.launch(kernel, rows * width, *arguments)
 
-    def launch_sums(self, kernel: str, *arguments: object, rows: int, width: int, sums: Tensor) -> None:
-        parts = sums.shape[0]
-        self._launch(kernel, (-(-width // 32), parts), TILE, *arguments, rows, width, parts, sums)
+    def launch_sums(self, kernel: str, *arguments: Any, rows: int, width: int, sums: Tensor) -> None:
+        parts, pack = sums.shape[0], 16 // arguments[0].dtype.itemsize
+        packs = width if width % pack else width // pack
+        self.launch_grid(kernel, (-(-packs // 32), parts), (THREADS,), *arguments, rows, width, parts, sums)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph, workspaces = self.runtime.capture(work), list(self._workspaces.values())
+
+        def replay(_: list[Tensor] = workspaces) -> None:  # the graph goes on using them after they are outgrown
+            graph()
+
+        replay()
+        return replay
 
     def gemm(self, a: Tensor, b: Tensor, shape: Gemm, c: Tensor) -> None:
         with self.runtime.current():
-            self._cublas.gemm(_address(a), _address(b), shape, _address(c))
+            self._cublas.gemm(a, b, shape, c)
+
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        self.launch("copy" + (_conversion(x, out) or "_values"), out.size, x, out)
 
     def transpose(self, x: Tensor, rows: int, columns: int, out: Tensor) -> None:
+        if min(rows, columns) == 1:
+            return self.copy(x, out)
+        if rows <= 4 and x.dtype == FLOAT:
+            return self.launch("interleave", x.size // rows, x, rows, columns, out)
         tiles = x.size // (rows * columns) * -(-rows // 32) * -(-columns // 32)
-        self._launch("transpose", (tiles,), TILE, x, rows, columns, out)
+        self.launch_grid("transpose" + _conversion(x, out), (tiles,), (32, 8), x, rows, columns, out)
 
-    def im2col(self, x: Tensor, window: Window, groups: int, out: Tensor) -> None:
-        if window.channels // groups % 4 == 0:
-            self.launch("im2col_by_four", out.size // 4, x, window, groups, out)
-        else:
-            super().im2col(x, window, groups, out)
+    # Products. Each is im2col and cuBLAS, unless one of our own kernels has won its trial.
+
+    def tune(self, products: Sequence[Product]) -> None:
+        self.choices.tune(products)
+
+    def apply_matrix(self, x: Tensor, w: Tensor, out: Tensor, finish: Finish | None) -> None:
+        conv, role = Convolution.dense(*w.shape), forward_role(finish is not None, False)
+        if choice := self.choices.best(Product(role, conv, x.shape[0])):
+            return algorithms.forward(self, choice, x, w, conv, out, finish or UNFINISHED, False)
+        super().apply_matrix(x, w, out, finish)
+
+    def convolve(
+        self, x: Tensor, packed: Tensor, conv: Convolution, out: Tensor, finish: Finish | None, pool: bool = False
+    ) -> None:
+        if choice := self.choices.best(Product(forward_role(finish is not None, pool), conv, x.shape[0])):
+            return algorithms.forward(self, choice, x, packed, conv, out, finish or UNFINISHED, pool)
+        super().convolve(x, packed, conv, out, finish, pool)
+
+    def convolve_input_gradient(self, dy: Tensor, w: Tensor, conv: Convolution, out: Tensor) -> None:
+        if choice := self.choices.best(Product("input gradient", conv, dy.shape[0])):
+            return algorithms.input_gradient(self, choice, dy, w, conv, out)
+        super().convolve_input_gradient(dy, w, conv, out)
+
+    def convolve_weight_gradient(self, x: Tensor, dy: Tensor, conv: Convolution, add_to: Tensor) -> None:
+        if choice := self.choices.best(Product("weight gradient", conv, x.shape[0])):
+            return algorithms.weight_gradient(self, choice, x, dy, conv, add_to)
+        super().convolve_weight_gradient(x, dy, conv, add_to)

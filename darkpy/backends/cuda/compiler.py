@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from darkpy.backends.cuda.sources import expanded
+from darkpy.backends.cuda.sources import program as program_text
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import make_folder, replacing
 
@@ -25,7 +25,7 @@ def nvrtc_version() -> str:
     return "{}.{}".format(*_checked(nvrtc.nvrtcVersion()))
 
 
-def compile_cubin(unit: Path, architecture: int, *extra_options: str) -> tuple[bytes, str]:
+def compile_cubin(unit: Path, architecture: int, precision: int, *extra_options: str) -> tuple[bytes, str]:
     """The cubin for sm_<architecture>, and the compiler's log."""
     from cuda.bindings import nvrtc
 
@@ -35,7 +35,8 @@ def compile_cubin(unit: Path, architecture: int, *extra_options: str) -> tuple[b
             "Cards before Turing need darkpy's cuda12 extra, the newest ones cuda13."
         )
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}", *extra_options)]
-    [program] = _checked(nvrtc.nvrtcCreateProgram(expanded(unit).encode(), unit.name.encode(), 0, [], []))
+    text = program_text(unit, precision).encode()
+    [program] = _checked(nvrtc.nvrtcCreateProgram(text, unit.name.encode(), 0, [], []))
     try:
         [failed] = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -49,12 +50,17 @@ def compile_cubin(unit: Path, architecture: int, *extra_options: str) -> tuple[b
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(unit: Path, architecture: int) -> Path:
-    key = hashlib.sha256(repr((expanded(unit), OPTIONS, nvrtc_version())).encode()).hexdigest()[:20]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "darkpy"
-    path = folder / f"{unit.stem}-sm{architecture}-{key}.cubin"
+def cache_path(stem: str, *key: object) -> Path:
+    """A place in the user's cache for what follows from `key` and from how we compile."""
+    digest = hashlib.sha256(repr((key, OPTIONS, nvrtc_version())).encode()).hexdigest()[:20]
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "darkpy" / f"{stem}-{digest}"
+
+
+def cached_cubin(unit: Path, architecture: int, precision: int) -> Path:
+    path = cache_path(f"{unit.stem}-sm{architecture}", program_text(unit, precision)).with_suffix(".cubin")
     if not path.exists():
-        cubin, _ = compile_cubin(unit, architecture)
-        with replacing(make_folder(folder) / path.name) as file:
+        cubin, _ = compile_cubin(unit, architecture, precision)
+        make_folder(path.parent)
+        with replacing(path) as file:
             file.write(cubin)
     return path

@@ -3,12 +3,14 @@
 import ctypes
 import weakref
 from ctypes import POINTER, byref, c_float, c_int, c_longlong, c_size_t, c_void_p
+from typing import Any
 
 from darkpy.backends.structs import Gemm
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
-FLOAT32 = 0  # CUDA_R_32F
-COMPUTE = {"fp32": 68, "tf32": 77}  # CUBLAS_COMPUTE_32F and CUBLAS_COMPUTE_32F_FAST_TF32
+TYPES = {"float32": 0, "float16": 2, "uint16": 14}  # CUDA_R_32F, CUDA_R_16F and CUDA_R_16BF
+STRICT, TF32 = 68, 77  # CUBLAS_COMPUTE_32F, which also serves 16-bit inputs, and CUBLAS_COMPUTE_32F_FAST_TF32
+FLOAT_SUMS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
 ANY_ALGORITHM = -1
 
 _START = [c_void_p, c_int, c_int, c_int, c_int, c_int, POINTER(c_float)]  # handle, transposes, m, n, k, alpha
@@ -19,6 +21,7 @@ PROTOTYPES = {
     "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
+    "cublasSetMathMode": [c_void_p, c_int],
     "cublasGemmEx": [*_START, *_MATRIX, *_MATRIX, POINTER(c_float), *_MATRIX, c_int, c_int],
     "cublasGemmStridedBatchedEx": [
         *_START,
@@ -33,26 +36,32 @@ PROTOTYPES = {
 }
 
 
+def _matrix(x: Any, stride: int) -> tuple[int, int, int]:
+    assert x.flags.c_contiguous
+    return x.data.ptr, TYPES[x.dtype.name], stride
+
+
 class Cublas:
-    """A handle bound to one stream. Matrices and the workspace are device addresses."""
+    """A handle bound to one stream. The workspace is a device address."""
 
     def __init__(self, library: ctypes.CDLL, stream: int, workspace: int, precision: str) -> None:
         for name, types in PROTOTYPES.items():
             getattr(library, name).argtypes = types
-        self._library, self._handle, self._compute = library, c_void_p(), COMPUTE[precision]
+        self._library, self._handle, self._compute = library, c_void_p(), TF32 if precision == "tf32" else STRICT
         self._call("cublasCreate_v2", byref(self._handle))
         weakref.finalize(self, library.cublasDestroy_v2, self._handle).atexit = False
         self._call("cublasSetStream_v2", self._handle, stream)  # first, as it resets the workspace
         self._call("cublasSetWorkspace_v2", self._handle, workspace, WORKSPACE_BYTES)
+        self._call("cublasSetMathMode", self._handle, FLOAT_SUMS)
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._library, name)(*arguments):
             raise RuntimeError(f"{name} failed with status {status}")
 
-    def gemm(self, a: int, b: int, g: Gemm, c: int) -> None:
+    def gemm(self, a: Any, b: Any, g: Gemm, c: Any) -> None:
         # cuBLAS is column-major, so it sees each of our matrices transposed. We ask it for C' = B' A'.
         start = (self._handle, g.b_transposed, g.a_transposed, g.n, g.m, g.k, byref(c_float(1)))
-        left, right, out = (b, FLOAT32, g.b_stride), (a, FLOAT32, g.a_stride), (c, FLOAT32, g.c_stride)
+        left, right, out = _matrix(b, g.b_stride), _matrix(a, g.a_stride), _matrix(c, g.c_stride)
         beta = byref(c_float(g.accumulate))
         if g.products == 1:
             self._call("cublasGemmEx", *start, *left, *right, beta, *out, self._compute, ANY_ALGORITHM)

@@ -1,7 +1,8 @@
-"""The lowest layer of the CUDA back end, and the only one that touches CuPy: memory, launches and cuBLAS's library."""
+"""The lowest layer of the CUDA back end, and the only one that touches CuPy: memory, launches and graphs."""
 
 import ctypes
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +17,10 @@ from darkpy.formats.files import packaged
 
 
 class CupyRuntime:
-    """One GPU and one stream on it. The caller's current device and stream are left as they were."""
+    """One GPU, with a stream that computes and one that uploads pictures.
+
+    The caller's current device and stream are left as they were.
+    """
 
     def __init__(self, index: int) -> None:
         import cupy
@@ -26,11 +30,16 @@ class CupyRuntime:
         self._cupy, self._device = cupy, cupy.cuda.Device(index)
         with self._device:
             self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._modules: dict[str, Any] = {}
-        self._kernels: dict[str, Any] = {}
+            self._uploads = cupy.cuda.Stream(non_blocking=True)
+        self._modules: dict[tuple[str, int], Any] = {}
+        self._kernels: dict[tuple[str, int], Any] = {}
         self.stream: int = self._stream.ptr
         self.architecture = int(self._device.compute_capability)
-        self.name = f"cuda:{index} ({cupy.cuda.runtime.getDeviceProperties(index)['name'].decode()})"
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.model: str = properties["name"].decode()
+        self.processors: int = properties["multiProcessorCount"]
+        self.name = f"cuda:{index} ({self.model})"
+        self.trial_command = [sys.executable, "-P", "-m", "darkpy.backends.cuda.trials", str(index)]
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -51,6 +60,17 @@ class CupyRuntime:
         with self.current():
             out.set(np.ascontiguousarray(values).reshape(out.shape), self._stream)
 
+    def stage(self, values: NDArray[Any]) -> Any:
+        """An upload beside the stream that computes. Only from pinned memory can the copy engine do that."""
+        import cupyx
+
+        with self._device, self._uploads:
+            pinned, out = cupyx.empty_pinned(values.shape, values.dtype), self._cupy.empty(values.shape, values.dtype)
+            np.copyto(pinned, values)
+            out.set(pinned, self._uploads)
+            self._uploads.synchronize()
+        return out
+
     def download(self, x: Any) -> NDArray[Any]:
         with self.current():
             values: NDArray[Any] = x.get(self._stream)
@@ -61,11 +81,11 @@ class CupyRuntime:
         self._stream.synchronize()
 
     def adopt(self, values: Any) -> Any:
-        """A copy of the caller's CuPy array, made once the caller's stream has produced it."""
+        """The caller's CuPy array, once the caller's stream has produced it. One from another GPU is copied."""
         with values.device:
             values = self._cupy.ascontiguousarray(values)
             self._cupy.cuda.get_current_stream().synchronize()
-        return self.duplicate(values)
+        return values if values.device == self._device else self.duplicate(values)
 
     def duplicate(self, x: Any) -> Any:
         """A fresh CuPy array that any stream may read."""
@@ -80,12 +100,37 @@ class CupyRuntime:
             return int(self._device.mem_info[0] + self._cupy.get_default_memory_pool().free_bytes())
 
     def launch(
-        self, kernel: Signature, grid: tuple[int, ...], block: tuple[int, ...], arguments: tuple[Any, ...]
+        self,
+        kernel: Signature,
+        precision: int,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        shared_bytes: int,
+        arguments: tuple[Any, ...],
     ) -> None:
+        """A kernel must ask for the same `shared_bytes` each time."""
         with self.current():
-            if kernel.name not in self._kernels:
-                if kernel.unit not in self._modules:
-                    cubin = cached_cubin(packaged("kernels") / "cuda" / kernel.unit, self.architecture)
-                    self._modules[kernel.unit] = self._cupy.RawModule(path=str(cubin))
-                self._kernels[kernel.name] = self._modules[kernel.unit].get_function(kernel.name)  # a RawKernel
-            self._kernels[kernel.name](grid, block, arguments)
+            if (kernel.name, precision) not in self._kernels:
+                if (kernel.unit, precision) not in self._modules:
+                    cubin = cached_cubin(packaged("kernels") / "cuda" / kernel.unit, self.architecture, precision)
+                    self._modules[kernel.unit, precision] = self._cupy.RawModule(path=str(cubin))
+                raw_kernel = self._modules[kernel.unit, precision].get_function(kernel.name)
+                if shared_bytes:
+                    raw_kernel.max_dynamic_shared_size_bytes = shared_bytes
+                self._kernels[kernel.name, precision] = raw_kernel
+            self._kernels[kernel.name, precision](grid, block, arguments, shared_mem=shared_bytes)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A CUDA graph of what `work` launches, none of which has run yet. It holds addresses, not memory."""
+        with self.current():
+            self._stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = self._stream.end_capture()
+
+        def replay() -> None:
+            with self._device:
+                graph.launch(self._stream)
+
+        return replay

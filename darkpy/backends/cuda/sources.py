@@ -10,14 +10,15 @@ import numpy as np
 from darkpy.backends.structs import pack
 from darkpy.formats.files import packaged
 
-KERNEL = re.compile(r'^(?:KERNEL|extern "C" __global__) void (\w+)\(([^)]*)\)', re.MULTILINE)
+KERNEL = re.compile(r'^(?:KERNEL|TILED|extern "C" __global__) void (\w+)\(([^)]*)\)', re.MULTILINE)
 TYPES: dict[str, type[np.generic]] = {
     "float": np.float32,
     "int": np.int32,
     "i64": np.int64,
     "Items": np.int64,
-    "unsigned char": np.uint8,
 }
+# What `real` may be, in the order of PRECISION in kernels/common/values.h. NumPy has no bf16, so uint16 holds its bits.
+REALS: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16), np.dtype(np.uint16)]
 
 
 class Signature(NamedTuple):
@@ -25,13 +26,20 @@ class Signature(NamedTuple):
     unit: str  # the .cu file that holds it
     types: tuple[str, ...]
 
-    def convert(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Gives each argument its C type. CuPy checks nothing: it would pass a Python float as a double."""
-        return tuple(self._convert(kind, given) for kind, given in zip(self.types, arguments, strict=True))
+    def convert(self, arguments: tuple[Any, ...]) -> tuple[int, tuple[Any, ...]]:
+        """The PRECISION of the build that the tensors ask for, and each argument in its C type.
 
-    def _convert(self, kind: str, given: Any) -> Any:
+        CuPy checks nothing: it would pass a Python float as a double.
+        """
+        pairs = list(zip(self.types, arguments, strict=True))
+        real = next((given.dtype for kind, given in pairs if kind == "real*" and given is not None), REALS[0])
+        if real not in REALS:
+            raise TypeError(f"{self.name} takes floating-point tensors, not {real}")
+        return REALS.index(real), tuple(self._convert(kind, given, real) for kind, given in pairs)
+
+    def _convert(self, kind: str, given: Any, real: np.dtype[Any]) -> Any:
         if kind.endswith("*"):
-            if given is None or (given.dtype == TYPES[kind[:-1]] and given.flags.c_contiguous):
+            if given is None or (given.dtype == TYPES.get(kind[:-1], real) and given.flags.c_contiguous):
                 return given
         elif kind in TYPES:
             if isinstance(given, int) or kind == "float":
@@ -44,6 +52,10 @@ class Signature(NamedTuple):
 
 def units(root: Path | None = None) -> list[Path]:
     return sorted((root or packaged("kernels")).glob("cuda/*.cu"))
+
+
+def program(unit: Path, precision: int) -> str:
+    return f"#define PRECISION {precision}\n{expanded(unit)}"
 
 
 def expanded(path: Path, seen: set[Path] | None = None) -> str:
@@ -61,6 +73,9 @@ def signatures() -> dict[str, Signature]:
     found = {}
     for unit in units():
         for name, parameters in KERNEL.findall(expanded(unit)):
-            types = (" ".join(parameter.replace("const ", "").split()[:-1]) for parameter in parameters.split(","))
+            types = (
+                " ".join(re.sub("const|__restrict__", "", parameter).split()[:-1])
+                for parameter in parameters.split(",")
+            )
             found[name] = Signature(name, unit.name, tuple(types))
     return found

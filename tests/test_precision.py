@@ -1,0 +1,206 @@
+"""Whole networks in tf32, fp16 and bf16, and recorded steps."""
+
+import re
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from conftest import backend
+from emulator import EmulatedRuntime, emulated_backend
+from helpers import SMALL_V4, SMALL_YOLO, assert_close, network_on, seeded_weights, write_cfg
+
+import darkpy
+from darkpy.backends.base import Replay
+from darkpy.backends.cuda import CudaBackend
+from darkpy.data.loader import Loader
+from darkpy.data.scenes import scenes
+from darkpy.training import update
+from darkpy.training.trainer import Trainer
+
+LAST_PLACE = {"tf32": 2**-10, "fp16": 2**-10, "bf16": 2**-7}
+NETWORKS = pytest.mark.parametrize("text", [SMALL_YOLO, SMALL_V4], ids=["v1", "v4"])
+
+
+def trainer_on(ops, text=SMALL_YOLO):
+    cfg = write_cfg(text)
+    return Trainer(network_on(ops, cfg, seeded_weights(cfg, faint=False)), seed=5)
+
+
+def train(trainer, steps):
+    architecture = trainer.network.architecture
+    loader = Loader(scenes(8, 2, 40, seed=0), architecture, 5, stage=trainer.ops.stage)
+    with closing(loader.stream(trainer.steps_done * architecture.recipe.batch, 2)) as examples:
+        return [trainer.step_on(examples).loss for _ in range(steps)]
+
+
+def all_weights(trainer):
+    return np.concatenate([layer.params["weights"].ravel() for layer in trainer.network.layers if layer.params])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_rounding_is_to_nearest_even(cuda, precision, rng):
+    unit = LAST_PLACE[precision]
+    x = np.float32([1 + unit / 2, 1 + 3 * unit / 2, 1 + 0.51 * unit, np.inf, np.nan, 1e5, *rng.standard_normal(999)])
+    cuda.write(x, tensor := cuda.empty(x.shape, cuda.real))
+    got = cuda.download(tensor)
+    np.testing.assert_array_equal(
+        got[:6], [1, 1 + 2 * unit, 1 + unit, np.inf, np.nan, np.inf if precision == "fp16" else 99840]
+    )
+    assert (abs(got[6:] - x[6:]) <= unit / 2 * abs(x[6:])).all()
+
+
+@NETWORKS
+@pytest.mark.parametrize("precision", LAST_PLACE)
+def test_inference_is_near_the_cpu(cuda, precision, rng, text):
+    net, strict = (trainer_on(ops, text).network for ops in (cuda, backend("cpu")))
+    x = rng.random((3, *net.architecture.input_shape.darknet), np.float32)
+    first, *later = (net.forward(x) for _ in range(3))  # run, recorded, replayed
+    for head, (got, want) in enumerate(zip(first, strict.forward(x), strict=True)):
+        assert got.dtype == np.float32 and not np.array_equal(got, want)
+        assert_close(got, want, 2 * LAST_PLACE[precision])
+        assert all(np.array_equal(again[head], got) for again in later)
+    comparison = darkpy.compare(net.trace(x), strict.trace(x), 2 * LAST_PLACE[precision])
+    assert comparison.first is None, comparison
+
+
+@NETWORKS
+@pytest.mark.parametrize("precision", LAST_PLACE)
+def test_training_is_near_the_cpu(cuda, precision, text):
+    ours, strict = trainer_on(cuda, text), trainer_on(backend("cpu"), text)
+    start = all_weights(strict)
+    if precision == "fp16":
+        cuda.write(np.float32([64, 0, 0]), ours.update.scaling)
+    assert_close(train(ours, 4), train(strict, 4), 8 * LAST_PLACE[precision])
+    # Rounding moves some values across a kink, and the error of a gradient goes as the root of their share.
+    moved, wanted = all_weights(ours) - start, all_weights(strict) - start
+    assert np.linalg.norm(moved - wanted) <= 3 * LAST_PLACE[precision] ** 0.5 * np.linalg.norm(wanted)
+    for layer in ours.network.layers:  # the update wrote the copy that products read
+        if (copy := layer.params.rounded_copy("weights")) is not None:
+            cuda.copy(layer.params.tensors["weights"], want := cuda.empty(copy.shape, copy.dtype))
+            np.testing.assert_array_equal(cuda.download(copy), cuda.download(want))
+
+
+@pytest.mark.parametrize("precision", ["fp16"])
+def test_an_overflow_halves_the_loss_scale_and_spares_the_weights(cuda, monkeypatch):
+    monkeypatch.setattr(update, "PATIENCE", 2)
+    trainer = trainer_on(cuda, SMALL_YOLO.replace("decay=.005", "decay=0"))
+    start, scales = all_weights(trainer), []
+    cuda.write(np.float32([65536, 0, 0]), trainer.update.scaling)
+    train(trainer, 1)
+    assert cuda.download(trainer.update.scaling).tolist() == [32768, 0, 0]
+    np.testing.assert_array_equal(all_weights(trainer), start)
+    cuda.write(np.float32([4, 0, 0]), trainer.update.scaling)
+    for _ in range(4):
+        train(trainer, 1)
+        scales.append(cuda.download(trainer.update.scaling)[0])
+    assert scales == [4, 8, 8, 16]
+    assert np.isfinite(all_weights(trainer)).all() and not np.array_equal(all_weights(trainer), start)
+
+
+@pytest.mark.parametrize("precision", ["fp16"])
+def test_loss_scaling_saves_small_gradients(cuda):
+    faint = SMALL_YOLO.replace(
+        "coord_scale=5 noobject_scale=.5", " ".join(f"{t}_scale=1e-8" for t in ("coord", "object", "noobject", "class"))
+    )
+    gradients = []
+    for ops, scale in ((backend("cpu"), None), (cuda, 65536), (cuda, 1)):
+        trainer = trainer_on(ops, faint.replace("decay=.005", "decay=0"))
+        if scale:
+            ops.write(np.float32([scale, 0, 0]), trainer.update.scaling)
+        train(trainer, 1)
+        gradients.append(ops.download(trainer.update.state[0][2][0]))  # the last layer's biases
+    want, scaled, unscaled = gradients
+    assert_close(scaled, want, 1e-2)
+    assert np.linalg.norm(unscaled - want) > 0.1 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_resumed_run_repeats_the_unbroken_one(cuda, monkeypatch):
+    monkeypatch.setattr(update, "PATIENCE", 2)
+    monkeypatch.setattr(update, "FIRST_SCALE", 8)
+    cfg, data = write_cfg(SMALL_YOLO), scenes(8, 2, 40, seed=0)
+    whole = darkpy.train(network_on(cuda, cfg), data=data, backup="whole", max_batches=5)
+    darkpy.train(network_on(cuda, cfg), data=data, backup="halves", max_batches=3)
+    halves = darkpy.train(network_on(cuda, cfg), data=data, backup="halves", max_batches=5, resume=True)
+    assert whole.read_bytes() == halves.read_bytes()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_a_card_without_the_format_says_so(precision):
+    runtime = EmulatedRuntime()
+    runtime.architecture = 75
+    with pytest.raises(darkpy.DarkpyError, match=f"has no {precision}"):
+        CudaBackend(runtime, precision)
+    with pytest.raises(darkpy.DarkpyError, match="needs an NVIDIA GPU"):
+        darkpy.load(write_cfg(SMALL_YOLO), device="cpu", precision=precision)
+
+
+@NETWORKS
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_replayed_steps_equal_launched_ones(cuda, monkeypatch, text):
+    """Each step has its own rate, and each pass its own images and dropout masks. Someone edits weights on the way."""
+
+    def run():
+        trainer = trainer_on(cuda, text.replace("[net]", "[net] burn_in=20 power=1"))
+        losses, layer = train(trainer, 4), trainer.network.layers[trainer.network.architecture.first_learner]
+        layer.params["weights"] = -layer.params["weights"]
+        return losses + train(trainer, 3), all_weights(trainer).tolist()
+
+    replayed = run()
+    monkeypatch.setattr(Replay, "__call__", lambda self: self._work())
+    assert run() == replayed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_a_step_is_graphs_in_which_rate_and_dropout_still_change(precision):
+    """The emulator's capture refuses allocation, copies to or from the host, and waits."""
+    ops = emulated_backend(precision=precision)
+    trainer, runtime = trainer_on(ops), ops.runtime
+    if precision == "fp16":
+        ops.write(np.float32([8, 0, 0]), trainer.update.scaling)
+    train(trainer, 2)
+    [dropout] = [step for step in trainer.plan.steps if step.layer.section.kind == "dropout"]
+    masks, moves = [], []
+    for rate in (1e-3, 0, 1e-3):
+        trainer.recipe = replace(trainer.recipe, schedule=replace(trainer.recipe.schedule, learning_rate=rate))
+        before = all_weights(trainer)
+        launches, replays = runtime.launches, runtime.replays
+        trainer.step(lambda plan: None)
+        assert (runtime.launches - launches, runtime.replays - replays) == (1, 3)  # clears the loss; 2 passes, 1 update
+        masks.append(tuple(ops.download(dropout.buffers.y).ravel() == 0))
+        moves.append(not np.array_equal(all_weights(trainer), before))
+    assert len(set(masks)) == 3 and moves == [True, False, True]
+
+
+def test_a_graph_outlives_the_growth_of_a_workspace(rng):
+    net = trainer_on(emulated_backend()).network
+    x = rng.random((9, 3, 18, 20), np.float32)
+    want, _, _ = (net.forward(x[:1])[0] for _ in range(3))
+    net.forward(x)
+    replays = net.ops.runtime.replays
+    np.testing.assert_array_equal(net.forward(x[:1])[0], want)
+    assert net.ops.runtime.replays == replays + 1
+
+
+@pytest.mark.parametrize("precision", ["bf16"])
+def test_a_custom_layer_sees_float32(cuda, rng):
+    @darkpy.register("halve")
+    class Halve(darkpy.CustomLayer):
+        def compute(self, x, params):
+            assert x.dtype == np.float32
+            return x / 2
+
+        def gradients(self, x, dy, params):
+            return dy / 2, {}
+
+    text = SMALL_YOLO.replace("[local]", "[halve] [local]")
+    assert_close(train(trainer_on(cuda, text), 3), train(trainer_on(backend("cpu"), text), 3), 8 * LAST_PLACE["bf16"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_16_bit_training_reaches_the_quickstart_s_accuracy(cli, precision):
+    backend("cuda", precision)
+    printed = cli("quickstart", "--device", "cuda", "--precision", precision).out
+    assert float(re.search(r"AP50 ([\d.]+\d)", printed)[1]) >= 0.98
