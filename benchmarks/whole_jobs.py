@@ -1,4 +1,4 @@
-"""Whole jobs on the CPU, as a user meets them: start-up, a folder of photos, a video, and a trace.
+"""Whole jobs on the CPU, as a user meets them: start-up, a folder of photos, a video, training's data, and a trace.
 
     python benchmarks/whole_jobs.py PHOTO
 
@@ -6,23 +6,29 @@ The weights are fresh ones, so little is detected and drawn. Debian's darknet is
 """
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from fractions import Fraction
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from timing import provenance, race
 
 import darkpy
+from darkpy.data.loader import Loader
 from darkpy.formats.images import read_image
 from darkpy.formats.video import Frame, write_video
 from darkpy.plan import Plan
+from darkpy.training.run import Options, Run
 
-COUNT = 400  # photos in the folder, and frames in the video
+PHOTOS, FRAMES = 1000, 400
 DARKNET = Path("/usr/share/darknet")
 
 
@@ -44,8 +50,11 @@ def ours(*arguments, repeats=1):
 
 def start_up(photo):
     print(f"darkpy --help: {ours('--help', repeats=5):.2f} s")
-    darkpy.load("cfg/yolov1.cfg", device="cpu").save("v1.weights")
+    # In a process of its own, as a child's peak memory starts from its parent's.
+    timed(sys.executable, "-c", "import darkpy; darkpy.load('cfg/yolov1.cfg', device='cpu').save('v1.weights')")
     print(f"darkpy test, yolov1.cfg, one photo: {ours('test', 'cfg/yolov1.cfg', 'v1.weights', photo, repeats=3):.2f} s")
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"its peak memory: {peak / 1e9:.2f} GB, {peak / os.path.getsize('v1.weights'):.2f} times the weights")
     if shutil.which("darknet"):
         os.environ.pop("DISPLAY", None)
         os.symlink(DARKNET / "data", "data")
@@ -54,19 +63,36 @@ def start_up(photo):
 
 
 def streams(photo):
-    network, pixels = darkpy.load("cfg/yolov1-tiny.cfg", device="cpu"), read_image(photo)
-    network.save("tiny.weights")
+    darkpy.load("cfg/yolov1-tiny.cfg", device="cpu").save("tiny.weights")
     os.mkdir("photos")
+    for i in range(PHOTOS):
+        shutil.copy(photo, f"photos/{i}{photo.suffix}")
+        Path(f"photos/{i}.txt").write_text("0 .5 .5 .3 .3\n")
+    pixels, x = read_image(photo), np.zeros((8, 3, 448, 448), np.float32)
     with write_video(Path("clip.mp4"), Fraction(25)) as add:
-        for i in range(COUNT):
-            shutil.copy(photo, f"photos/{i}{photo.suffix}")
+        for i in range(FRAMES):
             add(Frame(np.roll(pixels, i, axis=1), i / 25))
-    x = np.zeros((8, 3, 448, 448), np.float32)
-    print(f"yolov1-tiny.cfg alone: {8000 / race({'': lambda: network.forward(x)}, 2)['']:.0f} images/s")
-    for source in ("photos", "clip.mp4"):
-        for options in ([], ["--json"]):
-            rate = COUNT / ours("test", "cfg/yolov1-tiny.cfg", "tiny.weights", source, *options)
-            print(f"darkpy test {source} {' '.join(options)}: {rate:.0f} images/s")
+    folder, video = [("photos", PHOTOS, []), ("photos", PHOTOS, ["--json"])], [("clip.mp4", FRAMES, [])]
+    for name, weights, jobs in (("yolov1", "v1.weights", folder[:1]), ("yolov1-tiny", "tiny.weights", folder + video)):
+        cfg = f"cfg/{name}.cfg"
+        alone = 8000 / race({"": partial(darkpy.load(cfg, weights, device="cpu").forward, x)}, 6)[""]
+        print(f"{name}.cfg alone: {alone:.1f} images/s")
+        for source, count, options in jobs:
+            rate = count / ours("test", cfg, weights, source, *options)
+            print(f"  darkpy test {source} {' '.join(options)}: {rate:.1f} images/s, {rate / alone:.0%}")
+
+
+def waiting(steps=30, batch=16):
+    """In the first epoch, when every photo has to be decoded."""
+    run = Run("cfg/yolov1-tiny.cfg", None, Options(data="photos", batch=batch, device="cpu"))
+    waited, start = 0, time.perf_counter()
+    with closing(Loader(run.dataset, run.architecture, 0).stream(0, ahead=2 * batch)) as examples:
+        for _ in range(steps):
+            asked = time.perf_counter()
+            taken = list(islice(examples, batch))
+            waited += time.perf_counter() - asked
+            run.trainer.step_on(iter(taken))
+    print(f"training yolov1-tiny.cfg waits for data {waited / (time.perf_counter() - start):.1%} of the time")
 
 
 def trace():
@@ -84,4 +110,5 @@ if __name__ == "__main__":
         os.chdir(folder)
         start_up(picture)
         streams(picture)
+        waiting()
         trace()

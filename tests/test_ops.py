@@ -72,7 +72,7 @@ def check_convolution(ops, rng, batch, height, width, channels, filters, size, s
     assert_close(darknet_order(ops, out), z)
 
     want = reference.ACTIVATIONS["leaky"](z * gain[:, None, None] + shift[:, None, None])
-    pool = not conv.depthwise and z.shape[2] % 2 == z.shape[3] % 2 == 0
+    pool = groups == 1 and z.shape[2] % 2 == z.shape[3] % 2 == 0
     if pool:
         want, out = (
             reference.maxpool(want, 2, 2, 0),
@@ -105,6 +105,13 @@ CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, paddi
     "depthwise": (2, 8, 6, 19, 19, 5, 1, 2, 19),
     "depthwise with a stride": (3, 13, 21, 24, 24, 3, 2, 1, 24),
     "depthwise, wider than its image": (1, 2, 3, 5, 5, 5, 1, 4, 5),
+    "depthwise 3 x 3": (2, 5, 13, 12, 12, 3, 1, 1, 12),
+    "depthwise with a stride, even width": (1, 6, 8, 9, 9, 3, 2, 1, 9),
+    "depthwise, one pixel": (2, 1, 1, 3, 3, 3, 1, 1, 3),
+    "depthwise 7 x 7 with a stride": (1, 9, 20, 8, 8, 7, 3, 3, 8),
+    "groups of 4": (2, 5, 11, 20, 20, 3, 1, 1, 5),
+    "groups of 4, narrow image": (1, 4, 2, 8, 8, 3, 1, 1, 2),
+    "groups of 8": (1, 9, 7, 24, 24, 3, 2, 1, 3),
     "even size": (1, 7, 9, 5, 3, 2, 1, 1, 1),
     "stride over size": (2, 11, 10, 4, 7, 2, 3, 0, 1),
     "long window rows": (1, 5, 5, 190, 17, 3, 2, 1, 1),

@@ -190,7 +190,7 @@ class Backend(ABC):
         finish: Finish | None,
         pool: bool = False,
     ) -> None:
-        """`pool` adds 2x2 max-pooling to a finished convolution that is not depthwise."""
+        """`pool` adds 2x2 max-pooling to a finished convolution of one group."""
         if conv.depthwise:
             lines, ending = x.shape[0] * conv.window.out_height, finish or UNFINISHED
             return self.launch_rows("depthwise", lines, out.size // lines, x, packed, conv.window, *ending, out)
@@ -305,11 +305,25 @@ class Backend(ABC):
         self.launch_rows("copy_channels", rows, count, count, x, x.shape[-1], x_offset, out.shape[-1], out_offset, out)
 
     def shortcut(
-        self, x: Tensor | None, own: Side, alpha: float, other: Tensor | None, theirs: Side, beta: float, out: Tensor
+        self,
+        x: Tensor | None,
+        own: Side,
+        alpha: float,
+        other: Tensor | None,
+        theirs: Side,
+        beta: float,
+        out: Tensor,
+        activation: Activation = Activation.linear,
     ) -> None:
+        fused = activation if own == theirs and activation <= Activation.relie else Activation.linear
         if own == theirs:
-            return self.launch("weighted_sum", out.size, x, alpha, other, beta, out)
-        self.launch_rows("shortcut", out.size // own.channels, own.channels, x, own, alpha, other, theirs, beta, out)
+            self.launch("weighted_sum", out.size, x, alpha, other, beta, fused, out)
+        else:
+            self.launch_rows(
+                "shortcut", out.size // own.channels, own.channels, x, own, alpha, other, theirs, beta, out
+            )
+        if fused != activation:
+            self.activate(out, Finish(None, None, activation), out)
 
     def upsample(self, x: Tensor, window: Window, scale: float, out: Tensor, backward: bool = False) -> None:
         kernel = "upsample_backward" if backward else "upsample"

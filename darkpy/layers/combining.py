@@ -19,18 +19,18 @@ class Combining(Layer):
         self.sources, self.other_shape = [self.index - 1, other.index], other.output_shape
         self.activation, self.details = self.read_activation("linear"), f"from {other.index}"
 
-    def combine(self, ops: Backend, x: Tensor, other: Tensor, out: Tensor) -> None:
+    def combine(self, ops: Backend, x: Tensor, other: Tensor, activation: Activation, out: Tensor) -> None:
         raise NotImplementedError
 
     def combine_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
         raise NotImplementedError
 
     def forward(self, ops: Backend, b: Buffers) -> None:
-        linear = self.activation == Activation.linear
-        z = b.keep(ops, "z", b.y.shape, b.y.dtype) if b.training and not linear else b.y
-        self.combine(ops, b.xs[0], b.xs[1], z)
-        if not linear:
-            ops.activate(z, Finish(None, None, self.activation), b.y)
+        if not b.training or self.activation == Activation.linear:
+            return self.combine(ops, b.xs[0], b.xs[1], self.activation, b.y)
+        z = b.keep(ops, "z", b.y.shape, b.y.dtype)
+        self.combine(ops, b.xs[0], b.xs[1], Activation.linear, z)
+        ops.activate(z, Finish(None, None, self.activation), b.y)
 
     def backward(self, ops: Backend, b: Buffers) -> None:
         assert b.dy is not None

@@ -39,7 +39,7 @@ class Convolutional(Weighted):
     @property
     def can_pool(self) -> bool:
         """Whether pooling may come before the activation, which must then never fall."""
-        return self.activation < Activation.swish and not self.conv.depthwise
+        return self.activation < Activation.swish and self.conv.groups == 1
 
     @property
     def weights(self) -> Tensor:

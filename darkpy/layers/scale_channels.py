@@ -1,7 +1,8 @@
 from collections.abc import Sequence
 
 from darkpy.backends.base import Backend
-from darkpy.backends.records import Tensor
+from darkpy.backends.records import Finish, Tensor
+from darkpy.backends.structs import Activation
 from darkpy.layers.base import Buffers, Layer, Shape
 from darkpy.layers.combining import Combining
 
@@ -16,8 +17,10 @@ class ScaleChannels(Combining):
         if self.input_shape != needed:
             raise self.section.error(f"needs {needed} scales for {self.other_shape}, but is given {self.input_shape}")
 
-    def combine(self, ops: Backend, x: Tensor, other: Tensor, out: Tensor) -> None:
+    def combine(self, ops: Backend, x: Tensor, other: Tensor, activation: Activation, out: Tensor) -> None:
         ops.scale_channels(other, x, self.per_pixel, out)
+        if activation != Activation.linear:
+            ops.activate(out, Finish(None, None, activation), out)
 
     def combine_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
         (scales, other), (dscales, dother) = b.xs, b.dxs

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 
 from darkpy.backends.base import Backend
 from darkpy.backends.records import Tensor
-from darkpy.backends.structs import Side
+from darkpy.backends.structs import Activation, Side
 from darkpy.layers.base import Buffers, Layer, Shape, SizeMismatch
 from darkpy.layers.combining import Combining
 
@@ -23,8 +23,8 @@ class Shortcut(Combining):
             raise SizeMismatch(self.section.error(f"cannot add {other} to {own}.", "from"))
         self.own, self.theirs = Side(*own, max(1, steps[0])), Side(*other, max(1, steps[1]))
 
-    def combine(self, ops: Backend, x: Tensor, other: Tensor, out: Tensor) -> None:
-        ops.shortcut(x, self.own, self.alpha, other, self.theirs, self.beta, out)
+    def combine(self, ops: Backend, x: Tensor, other: Tensor, activation: Activation, out: Tensor) -> None:
+        ops.shortcut(x, self.own, self.alpha, other, self.theirs, self.beta, out, activation)
 
     def combine_backward(self, ops: Backend, b: Buffers, dz: Tensor) -> None:
         dx, dother = b.dxs

@@ -81,8 +81,10 @@ template <int CHANNELS> DEVICE void sample_run(Source source, View view, int x, 
             bytes[k][i] = CHANNELS == 1 ? p[0] : (p[0] | p[1] << 8) | p[2] << 16;
         }
     for (int c = 0; c < CHANNELS; ++c)
-        for (int i = 0; i < RUN; ++i)
-            colour[c][i] = blend(across[i], along[i], [&](int k) { return float(bytes[k][i] >> 8 * c & 255); }) * (1.f / 255);
+        for (int i = 0; i < RUN; ++i) {
+            auto level = [&](int k) { return float(bytes[k][i] >> 8 * c & 255); };
+            colour[c][i] = blend(across[i], along[i], level) * (1.f / 255);
+        }
     if (view.hue != 0 || view.saturation != 1 || view.exposure != 1)
         for (int i = 0; i < RUN; ++i) {
             if (CHANNELS == 1) colour[0][i] = shift_grey(colour[0][i], view.exposure);
@@ -149,7 +151,8 @@ KERNEL void crop(Items items, const real* x, Cropping crop, const i64* clock, in
                 shift_colour(r, g, b, 0, saturation, exposure);
                 put(0, r), put(1, g), put(2, b);
             } else {
-                for (int c = 0; c < crop.channels; ++c) put(c, recolours ? shift_grey(sampled(c), exposure) : sampled(c));
+                for (int c = 0; c < crop.channels; ++c)
+                    put(c, recolours ? shift_grey(sampled(c), exposure) : sampled(c));
             }
         } else {
             source += (i64(row + spare_y / 2) * crop.width + column + spare_x / 2) * crop.channels;

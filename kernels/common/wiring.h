@@ -1,6 +1,7 @@
 // Layers that move values about: [route], [shortcut], [upsample], [reorg] and [scale_channels].
 // Images are [N, H, W, C].
 #pragma once
+#include "activations.h"
 #include "values.h"
 #include "window.h"
 
@@ -13,10 +14,13 @@ KERNEL void copy_channels(Items items, int count, const real* x, int x_width, in
     for_packs(items, count, copy, x_width | x_offset | y_width | y_offset);
 }
 
-// The usual [shortcut], between equal shapes.
-KERNEL void weighted_sum(Items values, const real* x, float alpha, const real* other, float beta, real* y) {
+// The usual [shortcut], between equal shapes and with a rectifier.
+KERNEL void weighted_sum(Items values, const real* x, float alpha, const real* other, float beta, int rectifier,
+                         real* y) {
+    float slope = rectifier_slope(rectifier);
     auto add = [&](i64 i, auto lanes) {
-        lanes.store(y + i, alpha * lanes.load(x, i, 0) + beta * lanes.load(other, i, 0));
+        auto z = alpha * lanes.load(x, i, 0) + beta * lanes.load(other, i, 0);
+        lanes.store(y + i, each([&](float z) { return rectify(z, z, slope); }, z));
     };
     for_values(values, add, x, other, y);
 }

@@ -19,7 +19,9 @@ struct Padded {
             for (i64 row : rows) {
                 float* out = space + row * width * depth;
                 int y = row % height - w.margin, image = row / height % batch, group = row / height / batch;
-                std::memset(out, 0, sizeof(float) * width * depth);
+                i64 zeros = w.inside(y, 0) ? w.margin * depth : divide_up(width * depth, 2);  // from each end
+                std::memset(out, 0, sizeof(float) * zeros);
+                std::memset(out + width * depth - zeros, 0, sizeof(float) * zeros);
                 if (!w.inside(y, 0)) continue;
                 const float* in = x + w.input_index(image, y, 0) * w.channels + group * depth;
                 if (groups == 1) std::memcpy(out + w.margin * depth, in, sizeof(float) * w.width * depth);
@@ -85,7 +87,7 @@ void multiply_pixels(const float* x, int count, int channels, const float* panel
         tile.multiply_add(0, 1, panel, PANEL, channels);
         UNROLL for (int r = 0; r < decltype(tile)::rows; ++r)
             UNROLL for (int v = 0; v < VECTORS; ++v) {
-                Floats z = tile.sum[r][v] * gain[v] + shift[v], value = rectify(z, z, finish.activator.slope);
+                Floats z = tile.sum[r][v] * gain[v] + shift[v], value = finish.activator.rectified(z);
                 float* out = y + i64(first + r) * filters + first_filter + v * LANES;
                 if (v + 1 < VECTORS) whole.store(out, value);
                 else last.store(out, value);

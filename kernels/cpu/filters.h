@@ -53,6 +53,18 @@ struct Finish {
         return activator.forward(scaled(z, gain, shift, filter, lanes));
     }
 
+    // Several pixels of the same filters, stored `stride` apart.
+    template <int N, class Access>
+    INLINE void several(const Floats (&z)[N], int filter, Access lanes, float* y, i64 stride) const {
+        Floats factor = gain ? lanes.load(gain + filter) : splat(1), term = shift ? lanes.load(shift + filter) : Floats{};
+        UNROLL for (int i = 0; i < N; ++i) {
+            Floats value = z[i] * factor + term;
+            lanes.store(y + i * stride, is_rectifier(activator.kind) ? activator.rectified(value) : value);
+        }
+        if (!is_rectifier(activator.kind))  // apart, or the sums would be saved round a call that is rarely made
+            for (int i = 0; i < N; ++i) lanes.store(y + i * stride, activator.forward(lanes.load(y + i * stride)));
+    }
+
     // For activations that never fall as their input rises, only the winner needs it. A gain may be negative.
     template <class Access> INLINE Floats four(Floats a, Floats b, Floats c, Floats d, int filter, Access lanes) const {
         Floats best = scaled(a, gain, shift, filter, lanes), rest[] = {b, c, d};

@@ -1,10 +1,11 @@
-// The Python face of the CPU kernels. Each is called as  kernel(threads, *arguments)  and runs without the GIL.
+// The Python face of the CPU kernels. Each is called as  kernel(threads, tape, *arguments)  and runs without the GIL.
 // Types and layouts are checked here; sizes are the business of darkpy/backends, the only caller.
 #pragma once
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
 #include <tuple>
+#include <vector>
 
 #include "../common/anchors.h"
 #include "../common/detection.h"
@@ -53,12 +54,26 @@ template <class... Parameters, size_t... I> auto unpack_all(const py::args& give
     return std::tuple<Parameters...>{unpack<Parameters>(given[I])...};
 }
 
-template <class... Parameters> void define(py::module_& module, const char* name, void (*kernel)(Parameters...)) {
-    module.def(name, [kernel](int threads, py::args given) {
-        auto values = unpack_all<Parameters...>(given, std::index_sequence_for<Parameters...>());
+// Calls to be made again with no Python between them: no arguments to check, and no wait for the GIL.
+struct Tape {
+    std::vector<std::function<void()>> calls;
+    py::list arguments;  // which keep the arrays alive
+
+    void replay() const {
         py::gil_scoped_release unlocked;
-        Pool::threads = threads;
-        std::apply([&](auto... value) { ::invoke(kernel, value...); }, values);
+        for (const auto& call : calls) call();
+    }
+};
+
+template <class... Parameters> void define(py::module_& module, const char* name, void (*kernel)(Parameters...)) {
+    module.def(name, [kernel](int threads, Tape* tape, py::args given) {
+        auto call = [=, values = unpack_all<Parameters...>(given, std::index_sequence_for<Parameters...>())] {
+            Pool::threads = threads;
+            std::apply([&](auto... value) { ::invoke(kernel, value...); }, values);
+        };
+        if (tape) tape->calls.push_back(call), tape->arguments.append(given);
+        py::gil_scoped_release unlocked;
+        call();
     });
 }
 
@@ -76,6 +91,7 @@ inline py::list instruction_sets() {
 
 inline void define_module(py::module_& module) {
     module.attr("PANEL") = PANEL;
+    py::class_<Tape>(module, "Tape", py::module_local()).def(py::init()).def("replay", &Tape::replay);
     module.def("instruction_sets", instruction_sets);
     define(module, "convolve_winograd", winograd::convolve);
     define(module, "weight_gradient_winograd", winograd::weight_gradient);
@@ -92,6 +108,7 @@ inline void define_module(py::module_& module) {
     DEFINE(depthwise), DEFINE(depthwise_input_gradient), DEFINE(depthwise_weight_sums), DEFINE(finish_depthwise_sums);
     DEFINE(copy_channels), DEFINE(shortcut), DEFINE(upsample), DEFINE(upsample_backward), DEFINE(reorg);
     DEFINE(scale_channels), DEFINE(scale_channels_backward), DEFINE(turn_depthwise), DEFINE(weighted_sum);
+    DEFINE(pack_narrow_groups), DEFINE(convolve_narrow_groups);
     DEFINE(sample_images), DEFINE(crop), DEFINE(gather_survivors);
     DEFINE(scale_values), DEFINE(find_overflow), DEFINE(unscale), DEFINE(adjust_scale);
 #undef DEFINE

@@ -12,7 +12,8 @@ struct Winner {
     Ints place = {};
 
     template <class Access>
-    INLINE Winner(const float* zs, Square square, int width, const float* gain, const float* shift, int c, Access lanes) {
+    INLINE Winner(const float* zs, Square square, int width, const float* gain, const float* shift, int c,
+                  Access lanes) {
         z = lanes.load(zs + square.first * width + c), scaled_z = scaled(z, gain, shift, c, lanes);
         if (square.count() == 1) return;
         UNROLL for (int i = 1; i < 4; ++i) {

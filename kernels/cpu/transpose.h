@@ -5,6 +5,11 @@
 
 // y[c * y_stride + r] = x[r * x_stride + c]
 inline void transpose_block(const float* x, i64 x_stride, int rows, int columns, float* y, i64 y_stride) {
+    if (rows == 3 && y_stride == 3) {  // colour planes, for which the compiler finds the shuffles
+        for (i64 c = 0; c < columns; ++c)
+            UNROLL for (int r = 0; r < 3; ++r) y[3 * c + r] = x[r * x_stride + c];
+        return;
+    }
     int r = 0;
     for (; r + LANES <= rows; r += LANES) {
         int c = 0;

@@ -108,14 +108,16 @@ struct VectorExp {
     }
 };
 
-// An activation over vectors. Rectifiers are one blend, and the rarest kinds go lane by lane.
+// An activation over vectors. The rarest kinds go lane by lane.
 struct Activator {
     int kind;
     float slope;
 
     explicit Activator(int kind) : kind(kind), slope(rectifier_slope(kind)) {}
 
-    INLINE Floats forward(Floats x) const { return is_rectifier(kind) ? rectify(x, x, slope) : other_forward(x, kind); }
+    // As no slope is above 1, the result is the larger of the two: one instruction. A NaN comes through.
+    INLINE Floats rectified(Floats x) const { return greater(x * slope, x); }
+    INLINE Floats forward(Floats x) const { return is_rectifier(kind) ? rectified(x) : other_forward(x, kind); }
     INLINE Floats backward(Floats x, Floats dy) const {
         return is_rectifier(kind) ? rectify(x, dy, slope) : other_backward(x, dy, kind);
     }

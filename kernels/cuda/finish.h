@@ -47,7 +47,8 @@ template <class L> struct Finish {
     // The gradient at the activation's input.
     DEVICE Pack backward(Pack z, Pack dy) const {
         float slope = rectifier_slope(kind);
-        if (is_rectifier(kind)) return each([&](float x, float g) { return rectify(x, g, slope); }, z * gain + shift, dy);
+        if (is_rectifier(kind))
+            return each([&](float x, float g) { return rectify(x, g, slope); }, z * gain + shift, dy);
         return each([&](float x, float g) { return other_backward(x, g, kind); }, z * gain + shift, dy);
     }
 };

@@ -122,10 +122,12 @@ TILED void convolve_64x32(const real* x, int batch, Window w, const real* weight
                           const float* shift, int activation, int pool, real* y, float* part_sums) {
     convolve<64, 32>(x, batch, w, weights, f, gain, shift, activation, pool, y, part_sums);
 }
-TILED void weight_gradient_128x128(const real* x, const real* dy, int batch, Window w, int filters, int add, float* out) {
+TILED void weight_gradient_128x128(const real* x, const real* dy, int batch, Window w, int filters, int add,
+                                   float* out) {
     weight_gradient<128, 128>(x, dy, batch, w, filters, add, out);
 }
-TILED void weight_gradient_64x128(const real* x, const real* dy, int batch, Window w, int filters, int add, float* out) {
+TILED void weight_gradient_64x128(const real* x, const real* dy, int batch, Window w, int filters, int add,
+                                  float* out) {
     weight_gradient<64, 128>(x, dy, batch, w, filters, add, out);
 }
 

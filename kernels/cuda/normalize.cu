@@ -49,7 +49,8 @@ template <class Prepare> DEVICE void sum_part(i64 rows, int width, int parts, fl
         auto a = lanes.all(0), b = a;
         if (c < width && int(threadIdx.x) < across * down) {
             auto add_terms = prepare(first, c, lanes);
-            _Pragma("unroll 2") for (i64 row = first + threadIdx.x / across; row < last; row += down) add_terms(row, a, b);
+            _Pragma("unroll 2") for (i64 row = first + threadIdx.x / across; row < last; row += down)
+                add_terms(row, a, b);
         }
         for (int lane = 0; lane < lanes.count; ++lane) {
             totals[0][threadIdx.x * lanes.count + lane] = a[lane];

@@ -18,4 +18,6 @@ static inline unsigned short to_bf16(float x) {
 static inline float from_bf16(unsigned short bits) { return same_bits<float>(unsigned(bits) << 16); }
 
 // To nearest, with ties away from zero.
-static inline float to_tf32(float x) { return x != x ? x : same_bits<float>((same_bits<unsigned>(x) + 0x1000) & ~0x1FFFu); }
+static inline float to_tf32(float x) {
+    return x != x ? x : same_bits<float>((same_bits<unsigned>(x) + 0x1000) & ~0x1FFFu);
+}

@@ -89,6 +89,7 @@ static inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned 
                 for (int n = 0; n < 8; ++n) C[m][n] += A[m][k] * B[k][n];
         for (int lane = 0; lane < 32; ++lane)
             for (int i = 0; i < 4; ++i)
-                static_cast<Operands*>(warp[lane].operands)->c[i] += C[lane / 4 + (i & 2 ? 8 : 0)][lane % 4 * 2 + i % 2];
+                static_cast<Operands*>(warp[lane].operands)->c[i] +=
+                    C[lane / 4 + (i & 2 ? 8 : 0)][lane % 4 * 2 + i % 2];
     });
 }

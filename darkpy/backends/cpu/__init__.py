@@ -3,8 +3,8 @@
 import math
 import os
 import re
+import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
             raise DarkpyError(f"threads must be between 1 and {MAX_THREADS}, not {threads}")
         instruction_set = instruction_set or native.instruction_sets()[0]
         self._module = native.load(instruction_set)
-        self._tape: list[Callable[[], None]] | None = None
+        self._recording = threading.local()
         self._panel: int = self._module.PANEL
         self.description = f"cpu ({instruction_set}, {self.threads} thread{'s' * (self.threads > 1)}), fp32"
 
@@ -71,25 +71,17 @@ class CpuBackend(Backend):
         return available_memory()
 
     def _call(self, kernel: str, *arguments: object) -> None:
-        call = partial(
-            getattr(self._module, kernel), self.threads, *[pack(a) if isinstance(a, tuple) else a for a in arguments]
-        )
-        call()
-        if self._tape is not None:
-            self._tape.append(call)
+        packed = [pack(a) if isinstance(a, tuple) else a for a in arguments]
+        getattr(self._module, kernel)(self.threads, getattr(self._recording, "tape", None), *packed)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """In a small network, choosing kernels and their arguments takes a good part of the time."""
-        tape = self._tape = []
+        tape = self._recording.tape = self._module.Tape()
         try:
             work()
         finally:
-            self._tape = None
-
-        def replay() -> None:
-            for call in tape:
-                call()
-
+            del self._recording.tape
+        replay: Callable[[], None] = tape.replay
         return replay
 
     def launch(self, kernel: str, items: int, *arguments: object) -> None:
@@ -114,10 +106,20 @@ class CpuBackend(Backend):
         whole_panels = w.channels % self._panel == 0 and conv.filters % self._panel == 0
         return (w.size, w.stride, conv.groups) == (3, 1, 1) and w.margin <= 2 and whole_panels
 
+    def _narrow_depth(self, conv: Convolution) -> int:
+        """The width of its groups if they are as ResNeXt's first ones, too narrow for a tile; else 0."""
+        depth = conv.filters // conv.groups
+        square = conv.groups > 1 and conv.window.channels == conv.filters
+        return depth if square and depth in (4, 8) and 2 * depth <= self._panel else 0
+
     def pack_filters(self, w: Tensor, conv: Convolution, reuse: Tensor | None = None) -> Tensor:
         groups, filters, depth = w.shape
         if conv.depthwise:
             return super().pack_filters(w, conv, reuse)
+        if narrow := self._narrow_depth(conv):
+            packed = self.empty((-(-conv.filters // self._panel), depth, self._panel)) if reuse is None else reuse
+            self._call("pack_narrow_groups", packed.size, w, conv.window.size**2, narrow, conv.filters, packed)
+            return packed
         packed = self.empty((groups, -(-filters // self._panel), depth, self._panel)) if reuse is None else reuse
         self._call("pack_filters", w, groups, filters, depth, packed)
         return packed
@@ -137,6 +139,9 @@ class CpuBackend(Backend):
         )
         if conv.depthwise:
             super().convolve(x, packed, conv, out, finish, pool)
+        elif narrow := self._narrow_depth(conv):
+            lines = x.shape[0] * conv.window.out_height
+            self._call("convolve_narrow_groups", lines, x, packed, conv.window, narrow, *(finish or UNFINISHED), out)
         elif self._suits_winograd(conv):
             self._call("convolve_winograd", *source, *ending)
         else:
