@@ -53,7 +53,9 @@ def run_apart(row, args, seconds):
     options = [f"--{name}={getattr(args, name)}" for name in ("device", "threads", "seconds")]
     command = [sys.executable, __file__, "--here", row, *options, "--compile" if args.compile else "--no-compile"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+    # Or glibc would give PyTorch's freed tensors back to the system, and each pass would fault them in again.
+    keeping = {} if row.startswith("memory") else {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+    with subprocess.Popen(command, env=os.environ | keeping, text=True, start_new_session=True, **pipes) as process:
         try:
             out, err = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:

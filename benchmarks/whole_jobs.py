@@ -6,7 +6,6 @@ The weights are fresh ones, so little is detected and drawn. Debian's darknet is
 """
 
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -53,7 +52,9 @@ def start_up(photo):
     # In a process of its own, as a child's peak memory starts from its parent's.
     timed(sys.executable, "-c", "import darkpy; darkpy.load('cfg/yolov1.cfg', device='cpu').save('v1.weights')")
     print(f"darkpy test, yolov1.cfg, one photo: {ours('test', 'cfg/yolov1.cfg', 'v1.weights', photo, repeats=3):.2f} s")
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    command = [sys.executable, "-m", "darkpy", "test", "cfg/yolov1.cfg", "v1.weights", photo, "--device", "cpu"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    peak = os.wait4(process.pid, 0)[2].ru_maxrss * 1024
     print(f"its peak memory: {peak / 1e9:.2f} GB, {peak / os.path.getsize('v1.weights'):.2f} times the weights")
     if shutil.which("darknet"):
         os.environ.pop("DISPLAY", None)

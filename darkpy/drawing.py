@@ -1,6 +1,7 @@
 """Boxes and labels on pictures."""
 
 import colorsys
+import io
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -50,5 +51,6 @@ def contact_sheet(images: Sequence[Image.Image], columns: int = 4) -> Image.Imag
 
 def save_picture(image: Image.Image, path: Path) -> None:
     kind = Image.registered_extensions().get(path.suffix.lower(), "PNG")
+    image.save(encoded := io.BytesIO(), kind, quality=90)  # on a real file, Pillow overlooks a short write
     with replacing(path) as file:
-        image.save(file, kind, quality=90)
+        file.write(encoded.getbuffer())

@@ -1,11 +1,14 @@
 """A network with its weights on a device, and inference."""
 
-import threading
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from functools import cached_property
+from itertools import islice
 from typing import Any, overload
 
 import numpy as np
+from PIL import Image
 
 from darkpy import views
 from darkpy.architecture import Architecture
@@ -19,6 +22,7 @@ from darkpy.formats.weights import Header
 from darkpy.layers.detector import candidates
 from darkpy.layers.weighted import Weighted
 from darkpy.plan import Plan, Watcher
+from darkpy.prefetch import prefetched
 from darkpy.results import Detection, Detections, Prediction
 from darkpy.storage import WeightsFile, save_layers
 
@@ -34,9 +38,14 @@ class Network:
         self.architecture, self.layers, self.ops = architecture, architecture.layers, ops
         self.header = weights.header if weights else Header()
         self.loaded_layers = weights.layer_count if weights else 0  # the others start fresh
-        self.lock = threading.RLock()
+        self.lock = ops.lock
         self.watchers: list[Watcher] = []  # while there are any, layers run unfused and each is shown to them
         self._plans: dict[tuple[int, bool], Plan] = {}
+        if (needed := 4 * sum(layer.params.size for layer in self.layers)) > (free := ops.free_memory()):
+            raise DarkpyError(
+                f"{architecture.path}: its weights need {needed / 1e9:.1f} GB, but {ops.description} has "
+                f"{free / 1e9:.1f} GB free"
+            )
         for layer in self.layers:
             layer.params.allocate(ops)
         if weights:
@@ -158,13 +167,26 @@ class Network:
 
     def _look(self, image: ImageLike | Images, interpret: Callable[[Plan, list[Piece]], list[Any]]) -> Any:
         sources, results = image if isinstance(image, list | tuple) else [image], []
-        with self.lock:
-            for images, plan in self._turns(len(sources)):
-                pieces = [self.fit(source) for source in sources[images]]
+        with self.lock, closing(self._fitted(sources)) as fitted:
+            for _, plan in self._turns(len(sources)):
+                pieces = list(islice(fitted, plan.batch))
                 self.ops.compose([[piece] for piece in pieces], plan.input)
                 plan.forward(self.watchers)
                 results += interpret(plan, pieces)
         return results if sources is image else results[0]
+
+    def _fitted(self, sources: Sequence[ImageLike]) -> Generator[Piece, None, None]:
+        """Where it pays, threads decode and upload ahead. A PIL image is not safe for threads."""
+
+        def staged(source: ImageLike) -> Piece:
+            piece = self.fit(source)
+            return piece._replace(pixels=self.ops.stage(piece.pixels))
+
+        files = sum(isinstance(source, str | os.PathLike) for source in sources)
+        pays = files > 1 or len(sources) > self.ops.inference_batch
+        if pays and not any(isinstance(source, Image.Image) for source in sources):
+            return prefetched(staged, sources, ahead=2 * self.ops.inference_batch)
+        return (self.fit(source) for source in sources)
 
     def _turns(self, count: int) -> Iterator[tuple[slice, Plan]]:
         """Any number of images, as runs that each fit one pass."""

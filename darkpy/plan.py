@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Backend, Replay
+from darkpy.backends.base import Backend
 from darkpy.backends.records import Tensor
+from darkpy.backends.replay import Replay
 from darkpy.layers import Convolutional, MaxPool
 from darkpy.layers.base import Buffers, Head, Layer, Shape, Training
 from darkpy.layers.params import Params

@@ -121,7 +121,6 @@ def test_the_classifier_commands(cli):
     [
         ("detector tset a b c", "Did you mean detector test"),
         ("detect a", "usage: darkpy detect CFG WEIGHTS"),
-        ("detector train a b -gpus 0,1", "one GPU"),
         ("detect a b -zap", "unrecognized"),
     ],
 )

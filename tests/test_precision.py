@@ -11,8 +11,8 @@ from emulator import EmulatedRuntime, emulated_backend
 from helpers import SMALL_V4, SMALL_YOLO, assert_close, network_on, seeded_weights, write_cfg
 
 import darkpy
-from darkpy.backends.base import Replay
 from darkpy.backends.cuda import CudaBackend
+from darkpy.backends.replay import Replay
 from darkpy.data.loader import Loader
 from darkpy.data.scenes import scenes
 from darkpy.training import update
@@ -204,3 +204,13 @@ def test_16_bit_training_reaches_the_quickstart_s_accuracy(cli, precision):
     backend("cuda", precision)
     printed = cli("quickstart", "--device", "cuda", "--precision", precision).out
     assert float(re.search(r"AP50 ([\d.]+\d)", printed)[1]) >= 0.98
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_a_local_layer_of_one_position_may_run_as_a_convolution(cuda, precision, rng):
+    """Its columns are then regrouped, and must not be overwritten on the way."""
+    cfg, x = write_cfg("[net] width=3 height=3 channels=6 [local] filters=8 size=3"), rng.random((9, 6, 3, 3))
+    net = network_on(cuda, cfg)
+    [product] = net.layers[0].products(9, pool=False, training=False)
+    cuda.choices.force(product, cuda.choices.candidates(product)[0])
+    assert_close(net.forward(x)[0], network_on(backend("cpu"), cfg).forward(x)[0], 2 * LAST_PLACE[precision])

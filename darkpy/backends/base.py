@@ -6,6 +6,7 @@ Activations, their gradients and the weights that products read have the type `r
 """
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ class Backend(ABC):
 
     def __init__(self) -> None:
         self._workspaces: dict[tuple[str, np.dtype[Any]], Tensor] = {}
+        self.lock = threading.RLock()  # for whoever uses the workspaces, or weights that others may be using
 
     # What each device supplies.
 
@@ -470,24 +472,3 @@ class Backend(ABC):
         for gradient, total in zip(gradients, add_to, strict=True):
             self.launch("unscale", gradient.size, scaling, gradient, total)
         self.launch("adjust_scale", 1, patience, scaling)
-
-
-class Replay:
-    """Work that only launches kernels. Its first run allocates, its second is recorded, and the rest are replays."""
-
-    def __init__(self, ops: Backend, work: Callable[[], None]) -> None:
-        self._ops, self._work = ops, work
-        self.forget()
-
-    def forget(self) -> None:
-        self._has_run = False
-        self._recording: Callable[[], None] | None = None
-
-    def __call__(self) -> None:
-        if self._recording:
-            self._recording()
-        elif self._has_run:
-            self._recording = self._ops.record(self._work)
-        else:
-            self._work()
-            self._has_run = True

@@ -50,8 +50,7 @@ def check(
     if draw and architecture:
         shown = split or source.training_split()
         dataset = datasets[splits.index(shown)] if shown in splits else source.read(shown, architecture.classes)
-        if draw.resolve() in {path.resolve() for path in decoded}:
-            raise DarkpyError(f"{draw}: is one of the dataset's images. Choose another name.")
+        options.refuse_overwriting(draw, cfg, data, *decoded)
         save_picture(preview(dataset, architecture), draw)
         say(f"Drew {draw}.")
 

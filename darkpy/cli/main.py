@@ -17,6 +17,7 @@ from darkpy.cli import (
     doctor,
     export,
     inspect,
+    launch,
     partial,
     quickstart,
     summary,
@@ -32,7 +33,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    epilog=darknet.HELP,
+    epilog=f"{darknet.HELP} train, valid and test run on several GPUs with -gpus 0,1, or under mpiexec.",
 )
 for command in (
     quickstart.quickstart,
@@ -59,6 +60,18 @@ def darkpy(version: Annotated[bool, typer.Option("--version", help="Print the ve
         raise typer.Exit
 
 
+def _run(arguments: list[str]) -> int | str | None:
+    """Gives the exit status."""
+    if len(launch.listed_gpus(arguments)) > 1:
+        launch.start_ranks(arguments)
+    is_darknet = darknet.is_meant(arguments)
+    with launch.as_rank("train" in arguments[:4] if is_darknet else arguments[:1] in (["train"], ["valid"], ["test"])):
+        try:
+            return darknet.run(arguments) if is_darknet else app(prog_name="darkpy")
+        except SystemExit as end:  # Typer's way to return
+            return end.code
+
+
 def main() -> None:
     # NumPy only does bookkeeping here. Its idle BLAS threads would spin on the cores that our kernels need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -67,9 +80,7 @@ def main() -> None:
     log.handlers = [Notices()]
     log.setLevel(logging.INFO)
     try:
-        if darknet.is_meant(sys.argv[1:]):
-            sys.exit(darknet.run(sys.argv[1:]))
-        app(prog_name="darkpy")
+        sys.exit(_run(sys.argv[1:]))
     except DarkpyError as error:
         say(f"error: {error}")
         sys.exit(2)

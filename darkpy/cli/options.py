@@ -23,5 +23,5 @@ Resize = Annotated[str | None, typer.Option(help="stretch or letterbox. The defa
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
-    if output and any(path and path.resolve() == output.resolve() for path in inputs):
+    if output and output.exists() and any(path and path.exists() and path.samefile(output) for path in inputs):
         raise DarkpyError(f"{output}: is one of this command's inputs. Choose another name for the output.")

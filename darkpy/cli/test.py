@@ -1,7 +1,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from darkpy.cli import options
 from darkpy.cli.terminal import say, show
 from darkpy.cli.video import play
 from darkpy.errors import DarkpyError, require
+from darkpy.ranks import world
 from darkpy.results import Detection, Detections, Prediction, as_record
 
 if TYPE_CHECKING:
@@ -39,14 +41,16 @@ def test(
     threads: options.Threads = None,
 ) -> None:
     """Detect and draw objects, or classify images."""
-    from darkpy.data.prefetch import prefetched
     from darkpy.drawing import draw_detections, save_picture
     from darkpy.formats.files import make_folder
     from darkpy.formats.images import read_image
     from darkpy.formats.video import is_video
     from darkpy.model import load
+    from darkpy.prefetch import prefetched
 
-    given = _expanded(images or _typed_paths())
+    ranks = world()
+    device, threads = ranks.place(device, threads)
+    given = ranks.gather(_expanded(images or _typed_paths()) if ranks.leads else [])[0]
     paths, videos = ([path for path in given if is_video(path) == kind] for kind in (False, True))
     if videos:
         require("av", "Video")
@@ -63,25 +67,31 @@ def test(
             return path, error
 
     def results() -> "Iterator[tuple[Path, Pixels, Any]]":
-        decoded = prefetched(read, paths, ahead=2 * size)
-        while batch := list(islice(decoded, size)):
-            for path, error in batch:
-                if isinstance(error, DarkpyError):
-                    say(f"error: {error}")
-                    unread.append(path)
-            good = [(path, pixels) for path, pixels in batch if not isinstance(pixels, DarkpyError)]
-            arrays = [pixels for _, pixels in good]
+        """The ranks take the images in turn. After each round of batches, the leader prints all their results."""
+        decoded = prefetched(read, paths[ranks.rank :: ranks.size], ahead=2 * size)
+        for first in range(0, len(paths), size * ranks.size):
+            batch = dict(islice(decoded, size))
+            good = {path: pixels for path, pixels in batch.items() if not isinstance(pixels, DarkpyError)}
+            arrays = list(good.values())
             found: list[Any] = network.detect(arrays, thresh, nms) if network.is_detector else network.classify(arrays)
-            for (path, pixels), items in zip(good, found, strict=True):
-                _print(path, pixels.shape[1], pixels.shape[0], items, as_json)
-                yield path, pixels, items
+            seen = {path: (good[path].shape[1::-1], items) for path, items in zip(good, found, strict=True)}
+            outcomes: Mapping[Path, Any] = ChainMap(*ranks.gather(batch | seen))
+            for path in paths[first : first + size * ranks.size]:
+                if isinstance(outcome := outcomes[path], DarkpyError):
+                    say(f"error: {outcome}")
+                    unread.append(path)
+                else:
+                    _print(path, outcome[0][0], outcome[0][1], outcome[1], as_json)
+            yield from zip(good, arrays, found, strict=True)
 
     def draw(result: "tuple[Path, Pixels, Any]") -> None:
         path, pixels, detections = result
         if pictures:
             save_picture(draw_detections(pixels, detections), pictures[path])
 
-    done = sum(1 for _ in prefetched(draw, results(), ahead=size))
+    done = sum(ranks.gather(sum(1 for _ in prefetched(draw, results(), ahead=size))))
+    if not ranks.leads:
+        return
     if pictures and done:
         say(f"Drew {pictures[paths[0]]}." if len(paths) == 1 else f"Drew {done} pictures in {folder}.")
     for video in videos:

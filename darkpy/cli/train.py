@@ -8,6 +8,7 @@ import typer
 
 from darkpy.cli import options
 from darkpy.cli.terminal import progress_bar, show
+from darkpy.ranks import Stopped
 
 if TYPE_CHECKING:
     from darkpy.training.loop import Status
@@ -56,8 +57,6 @@ def train(
 
 @contextmanager
 def training_progress() -> "Iterator[Callable[[Status], None]]":
-    from darkpy.training.loop import Interrupted
-
     average = None
 
     def on_step(status: "Status") -> None:
@@ -70,5 +69,5 @@ def training_progress() -> "Iterator[Callable[[Status], None]]":
     try:
         with progress_bar() as update:
             yield on_step
-    except Interrupted as stop:
+    except Stopped as stop:  # which Typer would take for a plain Ctrl-C
         raise typer.Exit(stop.exit_status) from None

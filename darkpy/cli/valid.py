@@ -8,6 +8,7 @@ import typer
 from darkpy.cli import options
 from darkpy.cli.terminal import progress_bar, say, show, show_table
 from darkpy.errors import DarkpyError, require
+from darkpy.ranks import world
 
 if TYPE_CHECKING:
     from darkpy.evaluation.score import Accuracy, Precision
@@ -47,6 +48,8 @@ def valid(
     from darkpy.formats.names import fit_names, names_beside
     from darkpy.model import load
 
+    ranks = world()
+    device, threads = ranks.place(device, threads)
     network = load(cfg, weights, names, device, precision, threads=threads, resize=resize)
     source = open_source(data, classifier=not network.is_detector)
     dataset = source.read(split or source.scoring_split(), network.architecture.classes).require_sound()
@@ -60,7 +63,9 @@ def valid(
         say(f"warning: {len(dataset.unlabelled)} images have no label file and count as background.")
     if not network.is_detector:
         with progress_bar() as update:
-            accuracy = score.score_classes(network, dataset, lambda done: update(done, len(dataset.samples), "images"))
+            accuracy = score.score_classes(
+                network, dataset, lambda done: update(done, len(dataset.samples), "images"), ranks
+            )
         return _print_accuracy(accuracy, as_json)
 
     metric = metric or dataset.metric
@@ -69,12 +74,15 @@ def valid(
         require("matplotlib", "--plot")
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise DarkpyError(f"{plot}: a plot is a .png, .svg or .pdf file")
+        options.refuse_overwriting(plot, *(sample.path for sample in dataset.samples))
         make_folder(plot.parent)
     folder = make_folder(results or source.results or "results")
     with progress_bar() as update:
         findings = score.find_objects(
-            network, dataset, lambda done: update(done, len(dataset.samples), "images"), thresh, nms
+            network, dataset, lambda done: update(done, len(dataset.samples), "images"), thresh, nms, ranks
         )
+    if not ranks.leads:
+        return None
     (outputs.write_coco_results if metric == "coco" else outputs.write_voc_results)(findings, folder)
     say(f"The result files are in {folder}.")
     if dataset.labels_withheld:

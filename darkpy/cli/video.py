@@ -22,10 +22,10 @@ def play(
     """Ctrl-C ends it early with what has been drawn so far, which is how a camera is stopped."""
     import numpy as np
 
-    from darkpy.data.prefetch import prefetched
     from darkpy.drawing import draw_detections
     from darkpy.formats.files import replacing
     from darkpy.formats.video import Frame, is_camera, read_video, write_video
+    from darkpy.prefetch import prefetched
 
     network.limits(thresh, nms)
     size, done, started = 1 if is_camera(source) else network.ops.inference_batch, 0, time.monotonic()

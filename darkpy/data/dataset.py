@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from darkpy.data.prefetch import prefetched
 from darkpy.errors import DarkpyError
 from darkpy.formats.images import Pixels, read_image
+from darkpy.prefetch import prefetched
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ from darkpy.backends.records import Floats, Piece, Tensor
 from darkpy.backends.structs import Patch
 from darkpy.data import augment
 from darkpy.data.dataset import Dataset
-from darkpy.data.prefetch import prefetched
 from darkpy.data.scales import size_at
 from darkpy.formats.images import Pixels
 from darkpy.layers.base import Shape
+from darkpy.prefetch import prefetched
 
 CACHE_BYTES = 2 << 30
 ORDER, AUGMENTATION = 1 << 20, 2 << 20  # streams of random numbers; a layer's initial weights use its index
@@ -93,5 +93,6 @@ class Loader:
         corners, classes = np.concatenate([p.corners for p in parts]), np.concatenate([p.classes for p in parts])
         return Example(pieces, self._head.encode(corners, classes))
 
-    def stream(self, first: int, ahead: int) -> Generator[Example, None, None]:
-        return prefetched(self.example, itertools.count(first), ahead)
+    def stream(self, first: int | Iterable[int], ahead: int) -> Generator[Example, None, None]:
+        """The examples from a number on, or those of the given numbers."""
+        return prefetched(self.example, itertools.count(first) if isinstance(first, int) else first, ahead)

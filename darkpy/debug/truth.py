@@ -18,6 +18,8 @@ def encode_truth(network: Network, truth: Any, pieces: list[Piece | None], singl
     head, batch = network.architecture.head, len(pieces)
     if head is None:
         raise network.layers[-1].section.error("has no loss, so there is nothing to compare a truth with")
+    if isinstance(truth, np.ndarray) and not truth.ndim:
+        truth = truth.item()
     if isinstance(truth, np.ndarray) and truth.size == batch * head.truth_size and truth.shape[-1] != 5:  # not rows
         return truth.astype(np.float32).reshape(batch, -1)
     truths = [truth] if single else truth

@@ -1,19 +1,23 @@
 """Runs a network over a dataset and scores what it finds."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
 from darkpy.data.dataset import Dataset, Sample
-from darkpy.data.prefetch import prefetched
 from darkpy.errors import DarkpyError, log, require, suggestion
 from darkpy.evaluation.coco import coco_average_precision
 from darkpy.evaluation.precision import Boxes, Curve, curves
 from darkpy.formats.coco import SPELLINGS
 from darkpy.formats.images import Pixels
 from darkpy.network import Network
+from darkpy.prefetch import prefetched
+from darkpy.ranks import ALONE, Ranks
+from darkpy.results import Detections
 
 THRESHOLD = 0.001  # that of `darknet yolo valid`
 PROTOCOLS = {
@@ -22,6 +26,7 @@ PROTOCOLS = {
     "coco": "COCO: AP averaged over IoU 0.5 to 0.95, by pycocotools",
 }
 
+T = TypeVar("T")
 Progress = Callable[[int], None]  # told how many images are done
 
 
@@ -40,8 +45,8 @@ class Findings:
 
     dataset: Dataset
     names: list[str]
-    truths: list[Boxes] = field(default_factory=list)
-    detections: list[Boxes] = field(default_factory=list)
+    truths: list[Boxes]
+    detections: list[Boxes]
 
 
 @dataclass
@@ -77,13 +82,20 @@ def match_classes(network: Network, dataset: Dataset) -> tuple[list[str], list[i
     return dataset.names, [theirs.index(name) if name in theirs else -1 for name in ours]
 
 
-def _batches(network: Network, dataset: Dataset, progress: Progress | None) -> Iterator[list[Pixels]]:
+def _look_at_all(
+    network: Network, dataset: Dataset, look: Callable[[list[Pixels]], list[T]], progress: Progress | None, ranks: Ranks
+) -> list[T]:
+    """What `look` gives for each image, in order. The ranks take the images in turn, and all get the whole list."""
     size, channels = network.ops.inference_batch, network.architecture.input_shape.channels
-    pictures = prefetched(lambda sample: sample.pixels(channels), dataset.samples, ahead=2 * size)
-    for done in range(0, len(dataset.samples), size):
-        yield (batch := list(islice(pictures, size)))
-        if progress:
-            progress(done + len(batch))
+    own: list[T] = []
+    samples = dataset.samples[ranks.rank :: ranks.size]
+    with closing(prefetched(lambda sample: sample.pixels(channels), samples, ahead=2 * size)) as pictures:
+        while batch := list(islice(pictures, size)):
+            own += look(batch)
+            if progress:
+                progress(len(own) * len(dataset.samples) // len(samples))
+    shares = ranks.gather(own)
+    return [shares[i % ranks.size][i // ranks.size] for i in range(len(dataset.samples))]
 
 
 def _truth(sample: Sample) -> Boxes:
@@ -97,16 +109,21 @@ def find_objects(
     progress: Progress | None = None,
     thresh: float = THRESHOLD,
     nms: float | None = None,
+    ranks: Ranks = ALONE,
 ) -> Findings:
     names, numbers = match_classes(network, dataset)
-    findings = Findings(dataset, names, [_truth(sample) for sample in dataset.samples])
     nms = network.architecture.detectors[-1].scoring_iou if nms is None else nms
-    for batch in _batches(network, dataset, progress):
-        for detections in network.detect(batch, thresh, nms):
-            rows = np.array([(*d.box, d.score, numbers[d.class_id]) for d in detections], np.float64).reshape(-1, 6)
-            rows = rows[rows[:, 5] >= 0]
-            findings.detections.append(Boxes(rows[:, :4], rows[:, 5].astype(np.int64), rows[:, 4], np.empty(0, bool)))
-    return findings
+
+    def as_boxes(detections: Detections) -> Boxes:
+        rows = np.array([(*d.box, d.score, numbers[d.class_id]) for d in detections], np.float64).reshape(-1, 6)
+        rows = rows[rows[:, 5] >= 0]
+        return Boxes(rows[:, :4], rows[:, 5].astype(np.int64), rows[:, 4], np.empty(0, bool))
+
+    def look(batch: list[Pixels]) -> list[Boxes]:
+        return list(map(as_boxes, network.detect(batch, thresh, nms)))
+
+    truths = list(map(_truth, dataset.samples))
+    return Findings(dataset, names, truths, _look_at_all(network, dataset, look, progress, ranks))
 
 
 def check_metric(metric: str) -> None:
@@ -136,15 +153,15 @@ def score_objects(findings: Findings, metric: str) -> Precision:
     )
 
 
-def score_classes(network: Network, dataset: Dataset, progress: Progress | None = None) -> Accuracy:
+def score_classes(
+    network: Network, dataset: Dataset, progress: Progress | None = None, ranks: Ranks = ALONE
+) -> Accuracy:
     names, numbers = match_classes(network, dataset)
-    guesses = np.array(
-        [
-            [numbers[guess.class_id] for guess in ranked]
-            for batch in _batches(network, dataset, progress)
-            for ranked in network.classify(batch, top=5)
-        ]
-    )
+
+    def look(batch: list[Pixels]) -> list[list[int]]:
+        return [[numbers[guess.class_id] for guess in ranked] for ranked in network.classify(batch, top=5)]
+
+    guesses = np.array(_look_at_all(network, dataset, look, progress, ranks))
     wanted = np.concatenate([sample.classes for sample in dataset.samples])
     right = guesses == wanted[:, None]
     by_class = {names[c]: float(right[wanted == c, 0].mean()) for c in np.unique(wanted)}

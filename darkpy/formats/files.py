@@ -1,7 +1,9 @@
 """Reading text, writing safely, and finding the files that darkpy ships."""
 
 import os
+import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
@@ -43,11 +45,21 @@ def read_lines(path: PathLike, limit: int = MAX_TEXT_BYTES) -> list[tuple[int, s
     return [(number, line) for number, line in lines if line]
 
 
+def _draft_prefix(target: Path) -> str:
+    return f".{zlib.crc32(os.fsencode(target.name)):08x}-"
+
+
+def remove_drafts(path: Path) -> None:
+    """What `replacing` left of this file when its process was killed. No other process may be writing it."""
+    for draft in path.resolve().parent.glob(f"{_draft_prefix(path.resolve())}*.part"):
+        draft.unlink()
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Writes a file under another name and renames it when whole, so that a failure leaves the old one."""
     target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    draft = target.with_name(f"{_draft_prefix(target)}{uuid.uuid4().hex}.part")
     with explained(path, "write"):
         if target.exists() and not target.is_file():
             raise DarkpyError(f"{path}: cannot write: not an ordinary file")
@@ -56,6 +68,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
             os.replace(draft, target)
         finally:
             draft.unlink(missing_ok=True)

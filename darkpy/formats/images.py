@@ -32,13 +32,17 @@ def images_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if is_image(path))
 
 
+def _check_size(what: PathLike, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise DarkpyError(f"{what}: {width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Image.Image]:
     try:
         # Given a path, Pillow maps raw files into memory, and then misreads a rotated TIFF.
         with open(path, "rb") as file, Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise DarkpyError(f"{path}: {image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+            _check_size(path, *image.size)
             yield image
     except UnidentifiedImageError as error:
         raise DarkpyError(f"{path}: not an image") from error
@@ -75,10 +79,12 @@ def read_image(source: ImageLike, channels: int = 3) -> Pixels:
             or not source.size
         ):
             raise DarkpyError(f"an image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}")
+        _check_size("the array", source.shape[1], source.shape[0])
         if source.shape[2:] == (channels,):
             return np.ascontiguousarray(source)
         source = Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
     if isinstance(source, Image.Image):
+        _check_size("the image", *source.size)
         return _upright_pixels(source.copy(), channels)
     if not isinstance(source, str) and not hasattr(source, "__fspath__"):
         raise DarkpyError(f"an image is a path, a PIL image or a uint8 array, not {type(source).__name__}")

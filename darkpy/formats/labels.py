@@ -11,6 +11,7 @@ from darkpy.formats.files import read_lines, read_text
 from darkpy.formats.names import class_name
 
 MAX_LABEL_BYTES = 1 << 24
+MAX_XML_TAGS, MAX_XML_DEPTH = 500_000, 64
 SLACK = 0.01  # how far past 0..1 rounding in a labelling tool may carry a value
 
 
@@ -76,10 +77,16 @@ def _parse_xml(path: Path) -> ElementTree.Element:
     text = read_text(path, MAX_LABEL_BYTES).lstrip()
     if "<!ENTITY" in text:
         raise DarkpyError(f"{path}: declares XML entities, which an annotation has no need of")
+    if text.count("<") > MAX_XML_TAGS:
+        raise DarkpyError(f"{path}: has more than {MAX_XML_TAGS:,} XML tags, which is the limit")
     try:
-        return ElementTree.fromstring(text)
+        level = [root := ElementTree.fromstring(text)]
     except ElementTree.ParseError as error:
         raise DarkpyError(f"{path}:{error.position[0]}: not well-formed XML: {error}") from error
+    for _ in range(MAX_XML_DEPTH):
+        if not (level := [child for parent in level for child in parent]):
+            return root
+    raise DarkpyError(f"{path}: nests its XML deeper than {MAX_XML_DEPTH} levels, which is the limit")
 
 
 def read_voc_names(path: Path) -> set[str]:

@@ -84,7 +84,8 @@ class Params(Mapping[str, Floats]):
                 self[name] = np.full(spec.shape, spec.start, np.float32)
 
     def __getitem__(self, name: str) -> Floats:
-        values = self.specs[name].from_device(self._ops, self.tensors[name])
+        with self._ops.lock:
+            values = self.specs[name].from_device(self._ops, self.tensors[name])
         values.flags.writeable = False  # an edit to this copy would vanish
         return values
 
@@ -92,8 +93,9 @@ class Params(Mapping[str, Floats]):
         spec, array = self.specs[name], np.asarray(values, np.float32)
         if array.shape != spec.shape:
             raise DarkpyError(f"{name} must have the shape {spec.shape}, not {array.shape}")
-        spec.to_device(self._ops, array, self.tensors[name])
-        self.changed()
+        with self._ops.lock:
+            spec.to_device(self._ops, array, self.tensors[name])
+            self.changed()
 
     def __contains__(self, name: object) -> bool:
         return name in self.specs

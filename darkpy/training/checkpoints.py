@@ -1,5 +1,6 @@
 """A run's files: plain Darknet weights with their class names, and the state that --resume needs."""
 
+import fcntl
 import json
 import zipfile
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 
 from darkpy.backends.records import Tensor
 from darkpy.errors import DarkpyError
-from darkpy.formats.files import explained, replacing, write_text
+from darkpy.formats.files import explained, remove_drafts, replacing, write_text
 from darkpy.formats.names import names_beside
 from darkpy.formats.weights import Header
 from darkpy.layers.params import Param
@@ -39,8 +40,34 @@ class RunFiles:
     def log(self) -> Path:
         return self.folder / f"{self.stem}_log.csv"
 
+    @property
+    def checkpoints(self) -> list[Path]:
+        return [*map(self.weights, ("final", "best", "last")), self.state]
+
     def existing(self) -> list[Path]:
-        return [path for path in (*map(self.weights, ("final", "best", "last")), self.state) if path.exists()]
+        return [path for path in self.checkpoints if path.exists()]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps a second run from writing the same files at the same time. The claim ends with its process."""
+        marker = self.folder / f".{self.stem}.lock"
+        with explained(marker, "write"):
+            file = marker.open("w")
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise DarkpyError(
+                    f"another run is writing {self.weights('last')} now. Pass --backup with another folder."
+                ) from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+            for path in self.checkpoints:
+                remove_drafts(path)
+            try:
+                yield
+            finally:
+                marker.unlink(missing_ok=True)
 
 
 @dataclass
@@ -121,6 +148,7 @@ def restore_arrays(path: Path, state: RunState, trainer: Trainer) -> None:
             spec.to_device(trainer.ops, values, tensor)
         if trainer.update.scaling is not None and SCALING in archive.namelist():
             trainer.ops.write(np.load(archive.open(SCALING)), trainer.update.scaling)
+    trainer.update.drop_spare_momentum()
     for layer in network.layers:
         layer.params.changed()
     network.use_divisor(old=False)

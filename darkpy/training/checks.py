@@ -66,6 +66,26 @@ def settle_recipe(
     return recipe
 
 
+def share_recipe(architecture: Architecture, ranks: int) -> Recipe:
+    """Each rank takes as many passes. There are more of them than the recipe's only if those cannot be shared out."""
+    recipe = architecture.recipe
+    if ranks == 1:
+        return recipe
+    normalizes = any(isinstance(layer, Weighted) and layer.batch_normalize for layer in architecture.layers)
+    least, fewest = 2 if normalizes else 1, -(-recipe.subdivisions // ranks) * ranks
+    passes = next((n for n in range(fewest, recipe.batch // least + 1, ranks) if recipe.batch % n == 0), None)
+    if passes is None:
+        fitting = max(least, -(-recipe.batch // fewest)) * fewest
+        raise DarkpyError(
+            f"a batch of {recipe.batch} cannot be shared by {ranks} ranks in {fewest} equal passes"
+            f"{' of the 2 images or more that batch norm needs' * normalizes}. "
+            f"Pass --batch {fitting} --subdivisions {fewest}, or use fewer ranks."
+        )
+    if passes != recipe.subdivisions:
+        log.info(f"{ranks} ranks take {passes} passes a step instead of {recipe.subdivisions}.")
+    return replace(recipe, subdivisions=passes)
+
+
 def check_memory(architecture: Architecture, ops: Backend) -> None:
     recipe, free, sizes = architecture.recipe, ops.free_memory(), training_sizes(architecture)
     if len(sizes) > 1:  # each must fit the network, and the last the memory

@@ -4,8 +4,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from darkpy.errors import DarkpyError, log
 from darkpy.evaluation.score import PROTOCOLS, find_objects, score_classes, score_objects
 from darkpy.formats.files import PathLike
 from darkpy.network import Network
+from darkpy.ranks import Stopped, world
 from darkpy.training.checkpoints import save_state, save_weights
 from darkpy.training.history import History
 from darkpy.training.run import Options, Run
@@ -30,13 +31,6 @@ class Status(NamedTuple):
     seconds_left: float
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after its checkpoint was saved."""
-
-    def __init__(self, number: int) -> None:
-        self.exit_status = 128 + number
-
-
 def train(
     cfg: PathLike | Network,
     weights: PathLike | None = None,
@@ -47,8 +41,10 @@ def train(
     """Trains as `darkpy train` does, and returns the path of the final weights.
 
     `Options` lists the keywords. A loaded network may stand for the cfg, and is then trained in place.
+    Under mpiexec, all ranks must make this call.
     """
-    return Loop(Run(cfg, weights, Options(**options)), on_step).run()
+    with world().together():
+        return Loop(Run(cfg, weights, Options(**options)), on_step).run()
 
 
 @contextmanager
@@ -72,66 +68,83 @@ def _deferred_signals() -> Iterator[list[int]]:
 class Loop:
     def __init__(self, run: Run, on_step: Callable[[Status], None] | None) -> None:
         self.setup, self.on_step = run, on_step
-        self.trainer, self.network, self.files, self.state = (
-            run.trainer,
-            run.trainer.network,
-            run.files,
-            run.state,
-        )
-        self.saved_step = self.state.step if run.options.resume and self.files.state.exists() else None
+        self.trainer, self.network, self.files, self.state = run.trainer, run.trainer.network, run.files, run.state
+        self.ranks, self.saved_step = run.ranks, self.state.step if run.continues else None
         self.max_batches = run.architecture.recipe.schedule.max_batches
         self.saved_best = self.state.best_score
         self.save_at = time.monotonic() + SAVE_SECONDS
-        assert run.architecture.head is not None
-        self.score_name = "valid_ap50" if self.network.is_detector else "valid_top1"
-        terms = run.architecture.head.loss_terms
-        self.history = History(self.files.log, terms, self.score_name, self.state.step, run.options.tensorboard)
+        self.history: History | None = None  # the leader's
+        # What a replaced run leaves must not pass for this one's. It goes once this one has saved something.
+        self._outdated = (
+            [] if run.continues else [path for path in self.files.existing() if path.resolve() != run.origin]
+        )
 
     def run(self) -> Path:
-        run, state = self.setup, self.state
+        run, state, trainer = self.setup, self.state, self.trainer
         log.info(
-            f"Training on {self.network.device}: {state.batch} images a step, "
-            f"{state.batch // state.subdivisions} a pass."
+            f"Training on {f'{self.ranks.size} ranks like ' * (self.ranks.size > 1)}{self.network.device}: "
+            f"{state.batch} images a step, {trainer.recipe.mini_batch} a pass."
         )
-        cache = min(CACHE_BYTES, available_memory() // 4)
+        cache = min(CACHE_BYTES, available_memory() // 4 // self.ranks.sharing_cores)
         loader = Loader(run.dataset, run.architecture, state.seed, cache, self.network.ops.stage)
-        examples = loader.stream(state.step * state.batch, ahead=min(2 * state.batch, 128))
-        with closing(self.history), closing(examples), self._advising(), _deferred_signals() as signals:
-            started, first = time.monotonic(), state.step
-            while state.step < self.max_batches:
-                before = time.monotonic()
-                result = self._step(examples)
-                now = time.monotonic()
-                state.step, pace = result.step, (now - started) / (result.step - first)
-                last_step = self.max_batches
-                if run.seconds:
-                    last_step = min(last_step, state.step + max(0, int((started + run.seconds - now) / pace)))
-                finished = state.step >= last_step
-                speed = state.batch / (now - before)
-                self.history.add(result, speed, self._score() if self._scoring_due(finished) else None)
-                if self.on_step:
-                    self.on_step(Status(result, last_step, speed, (last_step - state.step) * pace))
-                if run.options.keep_every and state.step % run.options.keep_every == 0:
-                    save_weights(self.network, self.files.weights(str(state.step)))
-                if finished:
-                    break
-                if signals or self._saving_due():
-                    self._save()
-                if signals and self.saved_step == state.step:
-                    log.info(f"Stopped after step {state.step}, which is saved. Add --resume to go on.")
-                    raise Interrupted(signals[0])
+        numbers = chain.from_iterable(map(trainer.share, range(state.step, self.max_batches)))
+        with ExitStack() as stack:
+            if self.ranks.leads:
+                stack.enter_context(self.files.claimed())
+                terms = run.architecture.heads[-1].loss_terms
+                score = "valid_ap50" if self.network.is_detector else "valid_top1"
+                history = History(self.files.log, terms, score, state.step, run.options.tensorboard)
+                self.history = stack.enter_context(closing(history))
+            examples = stack.enter_context(closing(loader.stream(numbers, ahead=min(2 * len(trainer.share(0)), 128))))
+            stack.enter_context(self._advising())
+            self._steps(examples, stack.enter_context(_deferred_signals()))
             self._save()
-            save_weights(self.network, self.files.weights("final"))
+            self._save_weights("final")
+            self.ranks.gather(None)  # so that the file is there when any rank returns
         return self.files.weights("final")
 
+    def _steps(self, examples: Iterator[Example], signals: list[int]) -> None:
+        run, state = self.setup, self.state
+        started, first = time.monotonic(), state.step
+        while state.step < self.max_batches:
+            before = time.monotonic()
+            result = self._step(examples)
+            now = time.monotonic()
+            state.step, pace = result.step, (now - started) / (result.step - first)
+            last_step = self.max_batches
+            if run.seconds:  # by the leader's clock
+                last_step = min(last_step, state.step + max(0, int((started + run.seconds - now) / pace)))
+                last_step = self.ranks.gather(last_step)[0]
+            finished, speed = state.step >= last_step, state.batch / (now - before)
+            score = self._score() if self._scoring_due(finished) else None
+            if self.history:
+                self.history.add(result, speed, score)
+            if self.on_step:
+                self.on_step(Status(result, last_step, speed, (last_step - state.step) * pace))
+            if run.options.keep_every and state.step % run.options.keep_every == 0:
+                self._save_weights(str(state.step))
+            if finished:
+                return
+            stop = max(self.ranks.gather(signals[0] if signals else 0))
+            if stop or self._saving_due():
+                self._save()
+            if stop:
+                log.info(f"Stopped after step {state.step}, which is saved. Add --resume to go on.")
+                self.ranks.gather(None)  # a launcher may end the job as soon as one rank has left
+                raise Stopped(stop)
+
     def _step(self, examples: Iterator[Example]) -> StepResult:
+        batch, trouble = [], None
         try:
-            batch = list(islice(examples, self.state.batch))
-        except DarkpyError:  # an image is damaged in a way that only decoding shows, or has gone
+            batch = list(islice(examples, len(self.trainer.share(0))))
+        except DarkpyError as error:  # an image is damaged in a way that only decoding shows, or has gone
+            trouble = error
+        if trouble := next(filter(None, self.ranks.gather(trouble)), None):
             if self.state.step:
                 self._save()
                 log.info(f"Step {self.state.step} is saved. Mend this, then add --resume.")
-            raise
+            self.ranks.gather(None)
+            raise trouble
         return self.trainer.step_on(iter(batch))
 
     def _scoring_due(self, finished: bool) -> bool:
@@ -148,24 +161,34 @@ class Loop:
         dataset, state = self.setup.validation, self.state
         assert dataset is not None
         if self.network.is_detector:
-            score = score_objects(find_objects(self.network, dataset), dataset.metric).map
+            score = score_objects(find_objects(self.network, dataset, ranks=self.ranks), dataset.metric).map
             words = f"mAP {score:.4f} ({PROTOCOLS[dataset.metric]})"
         else:
-            accuracy = score_classes(self.network, dataset)
+            accuracy = score_classes(self.network, dataset, ranks=self.ranks)
             score, words = accuracy.top1, f"top-1 {accuracy.top1:.4f}, top-5 {accuracy.top5:.4f}"
         best = not dataset.is_test and (state.best_score is None or score > state.best_score)
         if best:
             state.best_score = score
-            save_weights(self.network, self.files.weights("best"))
+            self._save_weights("best")
         log.info(f"Step {state.step}: validation {words}{', the best so far' * best}")
         return score
 
+    def _save_weights(self, which: str) -> None:
+        if self.ranks.leads:
+            save_weights(self.network, path := self.files.weights(which))
+            self._outdated = [earlier for earlier in self._outdated if earlier != path]
+
     def _save(self) -> None:
         started = time.monotonic()
-        save_state(self.files.state, self.state, self.trainer)
+        if self.history:
+            save_state(self.files.state, self.state, self.trainer)
         self.saved_step, self.saved_best = self.state.step, self.state.best_score
-        save_weights(self.network, self.files.weights("last"))
-        self.history.draw()
+        self._save_weights("last")
+        if self.history:
+            for path in set(self._outdated) - {self.files.state}:
+                path.unlink(missing_ok=True)
+            self._outdated = []
+            self.history.draw()
         self.save_at = time.monotonic() + max(SAVE_SECONDS, 50 * (time.monotonic() - started))
 
     @contextmanager

@@ -16,6 +16,7 @@ from darkpy.errors import DarkpyError, log
 from darkpy.formats.files import PathLike, make_folder
 from darkpy.formats.names import default_names
 from darkpy.network import Network
+from darkpy.ranks import world
 from darkpy.storage import WeightsFile
 from darkpy.training import checks
 from darkpy.training.checkpoints import RunFiles, RunState, read_state, restore_arrays
@@ -51,6 +52,7 @@ class Options:
 class Run:
     def __init__(self, cfg: PathLike | Network, weights: PathLike | None, options: Options) -> None:
         self.options, self._network = options, cfg if isinstance(cfg, Network) else None
+        self.ranks, self.origin = world(), weights and Path(weights).resolve()
         if self._network and weights is not None:
             raise DarkpyError("a network that is already loaded has its weights")
         if not 0 <= (options.seed or 0) < 2**63:
@@ -63,7 +65,8 @@ class Run:
         self.files = RunFiles(folder, self.architecture.path.stem + "_scenes" * (data is None))
 
         saved = self._saved_state(weights)
-        if not (saved or options.overwrite or data is None):
+        self.continues = saved is not None and saved.resolve() == self.files.state.resolve()
+        if not (self.continues or options.overwrite or (data is None and self._earlier_was_a_demonstration())):
             self._protect_earlier_run()
         file = None if saved or weights is None else WeightsFile(weights, self.architecture, partial=True)
         self.state = self._settle(read_state(saved) if saved else None, source)
@@ -95,6 +98,10 @@ class Run:
             )
         return data
 
+    def _earlier_was_a_demonstration(self) -> bool:
+        """A few minutes on generated scenes, which the same command may replace."""
+        return self.files.state.exists() and read_state(self.files.state).max_batches is None
+
     def _protect_earlier_run(self) -> None:
         if earlier := self.files.existing():
             resume = "" if self.options.resume else "--resume to continue it, "
@@ -115,7 +122,8 @@ class Run:
         """Without one, --resume continues from the `seen` of the weights, as Darknet does."""
         if not self.options.resume:
             return None
-        for path in (weights and Path(weights).with_suffix(".state"), self.files.state):
+        is_ours = self.origin in (None, self.files.weights("final").resolve())
+        for path in (weights and Path(weights).with_suffix(".state"), is_ours and self.files.state):
             if path and os.path.isfile(path):
                 return Path(path)
         if weights is None:
@@ -131,6 +139,7 @@ class Run:
         kept = saved or o
         max_batches = kept.max_batches if o.max_batches is None else o.max_batches
         recipe = architecture.recipe = checks.settle_recipe(architecture, kept.batch, kept.subdivisions, max_batches)
+        architecture.recipe = checks.share_recipe(architecture, self.ranks.size)
         if kept.resize:
             architecture.letterbox = kept.resize == "letterbox"
         return RunState(
@@ -179,11 +188,12 @@ class Run:
 
     def _trainer(self, file: WeightsFile | None, saved: Path | None) -> Trainer:
         architecture, state, o = self.architecture, self.state, self.options
-        ops = self._network.ops if self._network else open_backend(o.device, o.precision, o.threads)
+        device, threads = self.ranks.place(o.device, o.threads)
+        ops = self._network.ops if self._network else open_backend(device, o.precision, threads)
         checks.check_memory(architecture, ops)
         network = self._network or Network(architecture, ops, file, state.seed)
         network.names = self.dataset.names or default_names(architecture.classes)
-        trainer = Trainer(network, state.seed, state.clip)
+        trainer = Trainer(network, state.seed, state.clip, self.ranks)
         trainer.steps_done = state.step
         if saved:
             restore_arrays(saved, state, trainer)

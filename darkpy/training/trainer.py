@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy.architecture import Architecture
-from darkpy.backends.base import Replay
+from darkpy.backends.base import Backend
+from darkpy.backends.records import Tensor
+from darkpy.backends.replay import Replay
 from darkpy.data.loader import Example
 from darkpy.data.scales import size_at
 from darkpy.errors import DarkpyError
@@ -15,7 +17,9 @@ from darkpy.formats.weights import Header
 from darkpy.layers.base import Shape
 from darkpy.layers.params import Params
 from darkpy.network import Network
-from darkpy.plan import Gradients, TrainingPlan, Watcher
+from darkpy.plan import Gradients, Step, TrainingPlan, Watcher, run_backward, run_forward
+from darkpy.ranks import ALONE, Ranks
+from darkpy.training.exchange import Exchange, buckets
 from darkpy.training.schedule import learning_rate
 from darkpy.training.update import Update
 
@@ -34,32 +38,51 @@ class StepResult(NamedTuple):
         return sum(self.terms.values())
 
 
-def _both_ways(plan: TrainingPlan, watchers: Sequence[Watcher]) -> None:
-    plan.forward(watchers)
-    plan.backward(watchers)
+class Stage(NamedTuple):
+    """A part of a pass, and the gradients that are complete after it."""
+
+    run: Callable[[Sequence[Watcher]], None]
+    replay: Replay
+    gradients: list[Tensor]
+
+
+def _run_stage(ops: Backend, forward: list[Step], backward: list[Step], watchers: Sequence[Watcher]) -> None:
+    run_forward(forward, ops, watchers)
+    run_backward(backward, ops, watchers)
 
 
 class Trainer:
-    """From its third step on, a step on a GPU is one graph for each pass and one for the update."""
+    """From its third step on, a step on one GPU is a graph for each pass and one for the update."""
 
-    def __init__(self, network: Network, seed: int = 0, clip: bool = True) -> None:
-        self.network, self.ops, self.seed, self.clip = network, network.ops, seed, clip
+    def __init__(self, network: Network, seed: int = 0, clip: bool = True, ranks: Ranks = ALONE) -> None:
+        self.network, self.ops, self.seed, self.clip, self.ranks = network, network.ops, seed, clip, ranks
         self.recipe = network.architecture.recipe
         self.steps_done = 0
         self._grads: Gradients = {}
         self._make_plan(network.architecture)
-        self.update = Update(self.ops, network.layers, self.recipe, self._grads)
+        self.update = Update(self.ops, network.layers, self.recipe, self._grads, ranks.leads)
         self._update, self._edits = Replay(self.ops, self.update), Params.edits
+        passes, weight = self.recipe.subdivisions, self.plan.training.rolling_weight
+        self._exchange = Exchange(self.ops, ranks, network.layers, passes, weight) if ranks.size > 1 else None
 
     def _make_plan(self, architecture: Architecture) -> None:
         plan = self.plan = TrainingPlan(architecture, self.ops, self.recipe.mini_batch, not self.network.watchers)
         plan.plan_backward(self._grads)
-        self._pass = Replay(self.ops, partial(_both_ways, plan, ()))
+        self._stages: list[Stage] = []
+        for steps, gradients in buckets(plan.backward_steps) if self.ranks.size > 1 else [(plan.backward_steps, [])]:
+            run = partial(_run_stage, self.ops, [] if self._stages else plan.steps, steps)
+            self._stages.append(Stage(run, Replay(self.ops, partial(run, ())), gradients))
+
+    def share(self, steps_done: int) -> range:
+        """The numbers of this rank's examples in the next step."""
+        count = self.recipe.batch // self.ranks.size
+        first = steps_done * self.recipe.batch + self.ranks.rank * count
+        return range(first, first + count)
 
     def _require_plan(self, size: Shape) -> None:
         """random= changes the size, and a hook needs every layer's output."""
         if (size, not self.network.watchers) != (self.plan.architecture.input_shape, self.plan.fused):
-            del self.plan, self._pass  # before their successors take as much memory
+            del self.plan, self._stages  # before their successors take as much memory
             whole = self.network.architecture
             self._make_plan(whole if size == whole.input_shape else whole.resized(size.width, size.height))
 
@@ -73,7 +96,7 @@ class Trainer:
 
     def step(self, fill: Callable[[TrainingPlan], None], size: Shape | None = None) -> StepResult:
         """`fill` gives the plan its input and truth before each pass. Only the loss comes back from the device."""
-        ops, recipe, network = self.ops, self.recipe, self.network
+        recipe, network = self.recipe, self.network
         step, seen = self.steps_done + 1, self.steps_done * recipe.batch
         rate = learning_rate(recipe.schedule, step, self.seed)
         with network.lock:
@@ -81,26 +104,39 @@ class Trainer:
             plan = self.plan
             plan.training.clip, plan.training.scaling = self.clip, self.update.scaling
             if self._edits != Params.edits:  # by someone else, so the next pass has weights to pack
-                self._pass.forget()
+                for stage in self._stages:
+                    stage.replay.forget()
             self.update.set_rate(rate, step)
-            for loss in plan.losses:
-                ops.fill(0, loss)
-            for first in range(seen, seen + recipe.batch, plan.batch):
-                ops.write(np.array([self.seed, first], np.int64), plan.training.clock)
-                fill(plan)
-                if network.watchers or not plan.recordable:
-                    _both_ways(plan, network.watchers)
-                else:
-                    self._pass()
+            self._passes(fill)
             self._update()
             self.update.mark_changed()
             # Training divides by sqrt(v + 1e-5), so from here on the weights are of the modern era.
             network.use_divisor(old=False)
             network.header, network.loaded_layers = Header(seen=seen + recipe.batch), len(network.layers)
-            self.steps_done, self._edits, terms = step, Params.edits, plan.loss_terms() / recipe.batch
+            self.steps_done, self._edits, terms = step, Params.edits, plan.loss_terms()
+        terms = np.sum(self.ranks.gather(terms), axis=0) / recipe.batch
         if not np.isfinite(terms).all():
             raise Diverged(f"the loss became {terms.sum()} in step {step}, at a rate of {rate:g}. {self._first_bad()}")
         return StepResult(step, rate, dict(zip(network.architecture.heads[-1].loss_terms, terms.tolist(), strict=True)))
+
+    def _passes(self, fill: Callable[[TrainingPlan], None]) -> None:
+        ops, plan, watchers, exchange = self.ops, self.plan, self.network.watchers, self._exchange
+        for loss in plan.losses:
+            ops.fill(0, loss)
+        if exchange:
+            exchange.before_passes()
+        for first in (starts := self.share(self.steps_done)[:: plan.batch]):
+            ops.write(np.array([self.seed, first], np.int64), plan.training.clock)
+            fill(plan)
+            for stage in self._stages:
+                if watchers or not plan.recordable:
+                    stage.run(watchers)
+                else:
+                    stage.replay()
+                if exchange and first == starts[-1]:
+                    exchange.sums.start(stage.gradients)
+        if exchange:
+            exchange.after_passes()
 
     def _first_bad(self) -> str:
         """The last pass's outputs are still there to look at. Past 1e18, a square is infinite."""

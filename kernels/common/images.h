@@ -11,7 +11,7 @@ struct Neighbours {
     DEVICE Neighbours(float x, float y, int width, int height, int channels) {
         x = clamped(x, 0.f, float(width - 1));
         y = clamped(y, 0.f, float(height - 1));
-        int left = int(x), top = int(y);
+        int left = clamped(int(x), 0, width - 1), top = clamped(int(y), 0, height - 1);  // even for a NaN
         corner = (top * width + left) * channels;
         right = left + 1 < width ? channels : 0;
         down = top + 1 < height ? width * channels : 0;

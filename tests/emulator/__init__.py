@@ -223,7 +223,7 @@ class Lottery(Choices):
 
     def tune(self, products):
         for product in products:
-            if candidates := self.candidates(product):
+            if not self.best(product) and (candidates := self.candidates(product)):
                 self.force(product, random.Random(repr(product)).choice(candidates))
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import resource
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +23,16 @@ CACHE_LINE = 64
 
 
 def available_memory() -> int:
-    """In bytes, within the limit of the container if there is one."""
+    """In bytes, within the limits of the container and of `ulimit -v`."""
     [kilobytes] = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    limit = Path("/sys/fs/cgroup/memory.max")
-    allowed = limit.read_text().strip() if limit.exists() else "max"
-    return min(int(kilobytes) * 1024, int(allowed)) if allowed.isdecimal() else int(kilobytes) * 1024
+    group = Path("/sys/fs/cgroup/memory.max")
+    allowed = group.read_text().strip() if group.exists() else "max"
+    limits = (
+        int(kilobytes) * 1024,
+        int(allowed) if allowed.isdecimal() else -1,
+        resource.getrlimit(resource.RLIMIT_AS)[0],
+    )
+    return min(limit for limit in limits if limit >= 0)
 
 
 class CpuBackend(Backend):

@@ -119,7 +119,7 @@ def forward(
     window = conv.window
     if regrouping := _regrouping(window, 16 // x.dtype.itemsize):
         window = regrouping.result
-        x = _regrouped(ops, "columns", x, x.shape[0], regrouping.pixels, window.channels)
+        x = _regrouped(ops, "regrouped", x, x.shape[0], regrouping.pixels, window.channels)
         w = _regrouped(ops, "filters", w, conv.filters, regrouping.taps, window.channels)
     _convolve(ops, choice, x, window, w, Filters(conv.filters, 0, window.cells, window.channels), finish, pool, out)
 
@@ -139,7 +139,7 @@ def weight_gradient(
     taps = Window(size, size, window.channels, size, size, 1, 1, 0)
     if regrouping := _regrouping(window, 16 // x.dtype.itemsize):
         _, taps, window = regrouping
-        x = _regrouped(ops, "columns", x, batch, regrouping.pixels, window.channels)
+        x = _regrouped(ops, "regrouped", x, batch, regrouping.pixels, window.channels)
     direct = choice.parts == 1 and not regrouping
     sums = add_to if direct else ops.workspace("parts", choice.parts, conv.filters, window.cells)
     _launch_tiles(ops, choice, conv.filters, window.cells, x, dy, batch, window, conv.filters, direct, sums)

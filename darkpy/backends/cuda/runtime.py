@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,9 +29,7 @@ class CupyRuntime:
         if index >= (count := probe.device_count()):
             raise DarkpyError(f"there is no cuda:{index}: this machine has {count} GPU{'s' * (count != 1)}")
         self._cupy, self._device = cupy, cupy.cuda.Device(index)
-        with self._device:
-            self._stream = cupy.cuda.Stream(non_blocking=True)
-            self._uploads = cupy.cuda.Stream(non_blocking=True)
+        self._stream, self._uploads, self._turn = self.new_stream(), self.new_stream(), threading.RLock()
         self._modules: dict[tuple[str, int], Any] = {}
         self._kernels: dict[tuple[str, int], Any] = {}
         self.stream: int = self._stream.ptr
@@ -42,9 +41,14 @@ class CupyRuntime:
         self.trial_command = [sys.executable, "-P", "-m", "darkpy.backends.cuda.trials", str(index)]
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        with self._device, self._stream:
-            yield
+    def current(self) -> Iterator[Any]:
+        """Gives the stream that computes. One thread at a time, or a capture would take in another's launches."""
+        with self._turn, self._device, self._stream:
+            yield self._stream
+
+    def new_stream(self) -> Any:
+        with self._device:
+            return self._cupy.cuda.Stream(non_blocking=True)
 
     def load_cublas(self) -> ctypes.CDLL:
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -78,7 +82,8 @@ class CupyRuntime:
         return values
 
     def wait(self) -> None:
-        self._stream.synchronize()
+        with self._turn:
+            self._stream.synchronize()
 
     def adopt(self, values: Any) -> Any:
         """The caller's CuPy array, once the caller's stream has produced it. One from another GPU is copied."""
@@ -130,7 +135,7 @@ class CupyRuntime:
                 graph = self._stream.end_capture()
 
         def replay() -> None:
-            with self._device:
+            with self.current():
                 graph.launch(self._stream)
 
         return replay

@@ -59,8 +59,6 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     for word, value in zip(wanted, given, strict=False):
         setattr(args, word.strip("[]"), Path(value))
 
-    if args.gpus and "," in args.gpus:
-        raise DarkpyError(f"-gpus {args.gpus}: darkpy trains on one GPU. Name one.")
     index = args.gpus or args.i
     args.device = (
         "cpu" if args.nogpu or str(index).startswith("-") else "auto" if index in (None, 0, "0") else f"cuda:{index}"

@@ -19,6 +19,7 @@ from darkpy.errors import DarkpyError, require
 from darkpy.formats.files import write_text
 from darkpy.formats.images import Pixels, read_image
 from darkpy.model import Model, load
+from darkpy.ranks import Stopped
 from darkpy.results import Detection
 from darkpy.storage import WeightsFile
 from darkpy.training import loop
@@ -142,7 +143,7 @@ def train(args: Namespace) -> int:
     options = {"data": args.data, "device": args.device, "resize": args.resize, "keep_every": keep_every}
     try:
         final = loop.train(args.cfg, args.weights, on_step=on_step, resume=resume, overwrite=args.clear, **options)
-    except loop.Interrupted as stop:
+    except Stopped as stop:
         return stop.exit_status
     say(f"Saving weights to {final}")
     return 0

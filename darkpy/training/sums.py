@@ -1,0 +1,77 @@
+"""Adding tensors up over all ranks, in place, while the device goes on computing."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+from darkpy.backends.base import Backend
+from darkpy.backends.cuda import CudaBackend
+from darkpy.backends.records import Tensor
+from darkpy.errors import DarkpyError
+from darkpy.ranks import Ranks
+
+
+class Sums(Protocol):
+    """All ranks must start the same tensors in the same order."""
+
+    def start(self, tensors: Sequence[Tensor]) -> None:
+        """Once the work given so far has written them. They must be left alone until `finish`."""
+
+    def finish(self) -> None:
+        """Work given from here on sees the sums."""
+
+
+class MpiSums:
+    """MPI's non-blocking calls advance only while MPI is being called. A thread in a blocking one always does."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._communicator, self._thread = ranks.communicator, ThreadPoolExecutor(1, "darkpy-sums")
+        self._pending: list[Future[None]] = []
+
+    def start(self, tensors: Sequence[Tensor]) -> None:
+        from mpi4py import MPI
+
+        self._pending += [self._thread.submit(self._communicator.Allreduce, MPI.IN_PLACE, x) for x in tensors]
+
+    def finish(self) -> None:
+        while self._pending:
+            self._pending.pop(0).result()
+
+
+class NcclSums:
+    """On a stream of its own, which events keep in step with the one that computes. The host never waits."""
+
+    def __init__(self, ops: CudaBackend, ranks: Ranks) -> None:
+        try:
+            from cupy.cuda import nccl
+
+            ticket = nccl.get_unique_id() if ranks.leads else None
+        except (ImportError, AttributeError) as error:
+            raise DarkpyError("Several GPUs need NCCL:\n  pip install nvidia-nccl-cu13  # or -cu12") from error
+        self._nccl, self._ops, self._stream = nccl, ops, ops.runtime.new_stream()
+        with ops.runtime.current():  # a communicator belongs to the device that is current when it is made
+            try:
+                self._communicator: Any = nccl.NcclCommunicator(ranks.size, ranks.gather(ticket)[0], ranks.rank)
+            except nccl.NcclError as error:
+                raise DarkpyError(f"NCCL cannot start: {error}. Each rank needs a GPU of its own.") from error
+
+    def start(self, tensors: Sequence[Tensor]) -> None:
+        nccl = self._nccl
+        with self._ops.runtime.current() as computing:
+            self._stream.wait_event(computing.record())
+            nccl.groupStart()  # so that a bucket's small arrays travel together
+            for x in tensors:
+                at = self._ops.address(x)
+                self._communicator.allReduce(at, at, x.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr)
+            nccl.groupEnd()
+
+    def finish(self) -> None:
+        with self._ops.runtime.current() as computing:
+            computing.wait_event(self._stream.record())
+
+
+def open_sums(ops: Backend, ranks: Ranks) -> Sums:
+    on_gpus = ranks.gather(isinstance(ops, CudaBackend))
+    if len(set(on_gpus)) > 1:
+        raise DarkpyError(f"rank {on_gpus.index(False)} has no GPU, while others have. Pass --device cuda to see why.")
+    return NcclSums(ops, ranks) if isinstance(ops, CudaBackend) else MpiSums(ranks)
