@@ -342,3 +342,18 @@ def test_the_loader_is_seeded_shows_each_image_once_an_epoch_and_bounds_its_cach
         == examples[13].pieces[0].view
         != Loader(dataset, net, 2).example(13).pieces[0].view
     )
+
+
+def test_a_namespace_and_a_suffix_in_capitals_change_nothing():
+    put("set/A.JPG", blank())
+    put("set/A.XML", voc_xml([voc_object("cat", 1, 1, 51, 26)]).replace("<annotation", '<annotation xmlns="urn:voc"'))
+    dataset = open_source("set").read("all").require_sound()
+    assert dataset.names == ["cat"] and dataset.samples[0].corners.tolist() == [[0, 0, 0.5, 0.5]]
+
+
+def test_coco_numbers_may_be_written_as_text():
+    put("a.jpg", blank())
+    boxes = [{"category_id": "10", "bbox": ["0", "0", "50", "25"], "iscrowd": "0"}]
+    dataset = open_source(coco_file("coco.json", boxes, [("10", "dog"), ("9", "cat")])).read("all").require_sound()
+    [sample] = dataset.samples
+    assert (dataset.names, sample.classes.tolist(), sample.difficult.tolist()) == (["cat", "dog"], [1], [False])

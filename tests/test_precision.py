@@ -213,4 +213,5 @@ def test_a_local_layer_of_one_position_may_run_as_a_convolution(cuda, precision,
     net = network_on(cuda, cfg)
     [product] = net.layers[0].products(9, pool=False, training=False)
     cuda.choices.force(product, cuda.choices.candidates(product)[0])
+    net.forward(x)  # after which the workspaces have their sizes
     assert_close(net.forward(x)[0], network_on(backend("cpu"), cfg).forward(x)[0], 2 * LAST_PLACE[precision])

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,8 @@ def label_candidates(image: Path) -> list[str]:
 def find_labels(image: Path, preferred: str) -> Path | None:
     """Converted datasets keep both kinds of file. `preferred` is the suffix that then counts."""
     candidates = sorted(label_candidates(image), key=lambda path: not path.endswith(preferred))
-    return next((Path(path) for path in candidates if os.path.isfile(path)), None)
+    shouted = (path[:-3] + path[-3:].upper() for path in candidates)  # as Windows may save them
+    return next((Path(path) for path in chain(candidates, shouted) if os.path.isfile(path)), None)
 
 
 def measure(dataset: Dataset, image: Path) -> tuple[int, int]:
@@ -64,7 +66,7 @@ def add_with_boxes(dataset: Dataset, images: list[Path], classes: int | None, pr
                 dataset.unlabelled.append(image)
                 found = Labels(image)
             else:
-                found = read_voc_labels(path, *size) if path.suffix == ".xml" else read_darknet_labels(path)
+                found = read_voc_labels(path, *size) if path.suffix.lower() == ".xml" else read_darknet_labels(path)
             if not numbered and any(isinstance(label.kind, int) for label in found.labels):
                 raise DarkpyError(
                     f"{path}: numbers its classes, while XML files name them. "

@@ -68,7 +68,7 @@ class Source(ABC):
             return self.listed_names
         found: set[str] = set()
         for image in self.every_image():
-            if (path := annotate.find_labels(image, self.preferred_labels)) and path.suffix == ".xml":
+            if (path := annotate.find_labels(image, self.preferred_labels)) and path.suffix.lower() == ".xml":
                 with suppress(DarkpyError):  # reported with the split that holds it
                     found |= read_voc_names(path)
         return sorted(found) or None

@@ -39,7 +39,8 @@ def read_coco(path: Path) -> tuple[dict[int, str], list[CocoImage]]:
     place = "the file"
     try:
         content = json.loads(text)
-        categories = dict(sorted((entry["id"], class_name(str(entry["name"]))) for entry in content["categories"]))
+        ordered = sorted(content["categories"], key=lambda entry: float(entry["id"]))  # also if written as text
+        categories = {entry["id"]: class_name(str(entry["name"])) for entry in ordered}
         classes = {category: index for index, category in enumerate(categories)}
         images = {
             e["id"]: CocoImage(e["id"], str(e["file_name"]), float(e["width"]), float(e["height"]))
@@ -56,7 +57,8 @@ def read_coco(path: Path) -> tuple[dict[int, str], list[CocoImage]]:
                 (x + width) / image.width,
                 (y + height) / image.height,
             )
-            image.labels.append(Label(classes[entry["category_id"]], corners, bool(entry.get("iscrowd"))))
+            crowd = str(entry.get("iscrowd")).lower() in ("1", "1.0", "true")
+            image.labels.append(Label(classes[entry["category_id"]], corners, crowd))
     except KeyError as error:
         raise DarkpyError(f"{path}: not COCO instances: {place} needs {error}, which is missing") from error
     except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:

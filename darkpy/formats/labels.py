@@ -86,6 +86,8 @@ def _parse_xml(path: Path) -> ElementTree.Element:
     for _ in range(MAX_XML_DEPTH):
         if not (level := [child for parent in level for child in parent]):
             return root
+        for element in level:
+            element.tag = element.tag.rpartition("}")[2]  # without its namespace
     raise DarkpyError(f"{path}: nests its XML deeper than {MAX_XML_DEPTH} levels, which is the limit")
 
 

@@ -42,16 +42,15 @@ class NcclSums:
     """On a stream of its own, which events keep in step with the one that computes. The host never waits."""
 
     def __init__(self, ops: CudaBackend, ranks: Ranks) -> None:
-        try:
-            from cupy.cuda import nccl
+        from cupy.cuda import nccl
 
-            ticket = nccl.get_unique_id() if ranks.leads else None
-        except (ImportError, AttributeError) as error:
-            raise DarkpyError("Several GPUs need NCCL:\n  pip install nvidia-nccl-cu13  # or -cu12") from error
+        if not hasattr(nccl, "NcclCommunicator"):
+            raise DarkpyError("Several GPUs need NCCL:\n  pip install nvidia-nccl-cu13  # or -cu12")
+        ticket = ranks.gather(nccl.get_unique_id() if ranks.leads else None)[0]
         self._nccl, self._ops, self._stream = nccl, ops, ops.runtime.new_stream()
         with ops.runtime.current():  # a communicator belongs to the device that is current when it is made
             try:
-                self._communicator: Any = nccl.NcclCommunicator(ranks.size, ranks.gather(ticket)[0], ranks.rank)
+                self._communicator: Any = nccl.NcclCommunicator(ranks.size, ticket, ranks.rank)
             except nccl.NcclError as error:
                 raise DarkpyError(f"NCCL cannot start: {error}. Each rank needs a GPU of its own.") from error
 
