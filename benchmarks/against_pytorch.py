@@ -17,7 +17,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from timing import provenance
+from timing import keep_freed_memory, provenance
 
 V1, TINY, V3 = (f"cfg/{name}.cfg" for name in ("yolov1", "yolov1-tiny", "yolov3"))
 FASTEST = Path(os.environ.get("DARKPY_TEST_DATA", ""), "yolo-fastest-1.1/yolo-fastest-1.1.cfg")
@@ -42,6 +42,8 @@ def measure(row, args):
     import works
 
     work, cfg, batch, precision = row.split(":")
+    if work != "memory":
+        keep_freed_memory()
     setting = works.Setting(cfg, int(batch), precision, args.device, args.threads, args.seconds, args.compile)
     figures, unit = getattr(works, work)(setting)
     device = torch.cuda.get_device_name() if args.device == "cuda" else f"{args.threads} threads"
@@ -53,9 +55,7 @@ def run_apart(row, args, seconds):
     options = [f"--{name}={getattr(args, name)}" for name in ("device", "threads", "seconds")]
     command = [sys.executable, __file__, "--here", row, *options, "--compile" if args.compile else "--no-compile"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    # Or glibc would give PyTorch's freed tensors back to the system, and each pass would fault them in again.
-    keeping = {} if row.startswith("memory") else {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-    with subprocess.Popen(command, env=os.environ | keeping, text=True, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
         try:
             out, err = process.communicate(timeout=seconds)
         except subprocess.TimeoutExpired:

@@ -14,7 +14,7 @@ from contextlib import closing
 import numpy as np
 import torch
 import twin
-from timing import provenance
+from timing import keep_freed_memory, provenance
 
 import darkpy
 from darkpy.data.loader import Loader
@@ -27,6 +27,7 @@ def main():
         parser.add_argument(name)
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
+    keep_freed_memory()
 
     with tempfile.TemporaryDirectory() as folder:
         options = {"data": args.data, "backup": folder, "max_batches": args.steps, "device": "cpu"}

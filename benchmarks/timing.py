@@ -1,5 +1,6 @@
 """Timing that the benchmarks share."""
 
+import ctypes
 import platform
 import statistics
 import subprocess
@@ -28,6 +29,13 @@ def calm(network):
         if layer.section.kind == "shortcut" and "scales" in branch[0].params:
             branch[0].params["scales"] = branch[0].params["scales"] / 5
     return network
+
+
+def keep_freed_memory():
+    """Or glibc gives PyTorch's freed tensors back to the system, and each pass has to fault them in again."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 
 def race(contenders, seconds, rounds=3):
