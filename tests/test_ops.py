@@ -119,7 +119,8 @@ CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, paddi
     "winograd, one pixel": (1, 1, 1, 32, 32, 3, 1, 1, 1),
     "winograd, unpadded": (2, 9, 7, 160, 32, 3, 1, 0, 1),
     "winograd, wide padding": (1, 5, 6, 32, 160, 3, 1, 2, 1),
-    "winograd, many tiles": (3, 29, 23, 32, 32, 3, 1, 1, 1),
+    "winograd, many tiles": (3, 29, 23, 64, 32, 3, 1, 1, 1),
+    "winograd, many tiles of few channels": (12, 17, 17, 32, 64, 3, 1, 1, 1),
 }
 
 

@@ -17,7 +17,7 @@
 #include "direct.h"
 #include "normalize.h"
 #include "windows.h"
-#include "winograd.h"
+#include "winograd_gradient.h"
 
 namespace py = pybind11;
 

@@ -90,16 +90,16 @@ struct Tiling {
     }
 };
 
-// Transforms the square at (top, left) of one image, with zeros outside it. The channels go to `out` in blocks:
+// Transforms the square at (top, left) of one image, with zeros outside it. Its first `count` channels go to `out`:
 // channel c of a position is at  position * position_stride + c / block * block_stride + c % block.
 template <class Transform>
-void transform_square(const float* image, int height, int width, int channels, int top, int left, float* out,
-                      i64 position_stride, int block, i64 block_stride) {
+void transform_square(const float* image, int height, int width, int channels, int count, int top, int left,
+                      float* out, i64 position_stride, int block, i64 block_stride) {
     constexpr int side = Transform::in;
     i64 row_stride = i64(width) * channels, corner = top * row_stride + i64(left) * channels;
     auto transform = [&](auto inside) INLINED {
-        for (int first = 0; first < channels; first += block, out += block_stride)
-            for (int c = 0; c < lesser(block, channels - first); c += LANES)
+        for (int first = 0; first < count; first += block, out += block_stride)
+            for (int c = 0; c < lesser(block, count - first); c += LANES)
                 both_ways<Transform>(
                     [&](int y, int x) INLINED {
                         i64 at = corner + y * row_stride + x * channels + first + c;
@@ -163,7 +163,8 @@ inline void convolve(const float* x, int batch, Window w, const float* packed, i
         for (int t = 0; t < count; ++t) {
             Pixel p = tiling.corner(tiles.first + t);
             transform_square<Input>(x + w.input_index(p.image, 0, 0) * w.channels, w.height, w.width, w.channels,
-                                    p.y - w.margin, p.x - w.margin, v + t * slab, v_stride, slab, POSITIONS * v_stride);
+                                    w.channels, p.y - w.margin, p.x - w.margin, v + t * slab, v_stride, slab,
+                                    POSITIONS * v_stride);
         }
         for (i64 panel : sharing.panels_of(task)) {
             for (int s = 0; s < slabs; ++s) {
@@ -191,60 +192,6 @@ inline void convolve(const float* x, int batch, Window w, const float* packed, i
                            {gain, shift, Activator(activation), bool(pool)}, y);
         }
     });
-}
-
-// dw += G' [ sum over tiles of (A dy A') .* (B' x B) ] G. The tiles go in rounds: all threads transform a round's
-// tiles, then each task multiplies them for its own block of filters and channels.
-inline void weight_gradient(const float* x, const float* dy, int batch, Window w, int filters, float* dw) {
-    constexpr int ROUND = 128, FILTERS = 3 * PANEL;
-    constexpr i64 SUM_STRIDE = spaced(FILTERS * PANEL);
-    Tiling tiling(w);
-    i64 total = i64(batch) * tiling.down * tiling.across, rounds = divide_up(total, ROUND);
-    i64 stride = spaced(divide_up(total, rounds) * PANEL), panel_stride = POSITIONS * stride;
-    int panels = w.channels / PANEL;
-    float* v = job_scratch.floats((panels + filters / PANEL) * panel_stride);  // [panels, 36, tiles, PANEL]
-    float* d = v + panels * panel_stride;                                      // the same, of dy
-
-    for (i64 round = 0; round < rounds; ++round) {
-        Items tiles = run_of(total, rounds, round);
-        int count = tiles.last - tiles.first;
-        parallel_runs(count, [&](Items run) {
-            for (i64 t : run) {
-                Pixel p = tiling.corner(tiles.first + t);
-                transform_square<Input>(x + w.input_index(p.image, 0, 0) * w.channels, w.height, w.width, w.channels,
-                                        p.y - w.margin, p.x - w.margin, v + t * PANEL, stride, PANEL, panel_stride);
-                transform_square<Gradient>(dy + w.output_index(p.image, 0, 0) * filters, w.out_height, w.out_width,
-                                           filters, p.y, p.x, d + t * PANEL, stride, PANEL, panel_stride);
-            }
-        });
-        parallel_for(divide_up(filters, FILTERS) * panels, [&](i64 task) {
-            int panel = task % panels, start = task / panels * FILTERS, rows = lesser(FILTERS, filters - start);
-            float* sums = task_scratch.floats(POSITIONS * SUM_STRIDE);  // [36, rows, PANEL]
-            for (int position = 0; position < POSITIONS; ++position) {
-                const float* inputs = v + panel * panel_stride + position * stride;
-                Lookahead ahead(inputs + stride, stride, divide_up(rows, TILE_ROWS));
-                for_tiles(rows, [&](int first, auto tile) INLINED {
-                    ahead.step();
-                    tile.aim([&](int r) INLINED {
-                        int f = start + first + r;
-                        return d + f / PANEL * panel_stride + position * stride + f % PANEL;
-                    });
-                    tile.start(nullptr, 0, false);
-                    tile.multiply_add(0, PANEL, inputs, PANEL, count);
-                    tile.store(sums + position * SUM_STRIDE + first * PANEL, PANEL);
-                });
-            }
-            for (int i = 0; i < rows * PANEL; i += LANES) {
-                float* out = dw + i64(start + i / PANEL) * 9 * w.channels + panel * PANEL + i % PANEL;
-                both_ways<Output<3>>(
-                    [&](int y, int x) INLINED { return whole.load(sums + (6 * y + x) * SUM_STRIDE + i); },
-                    [&](int y, int x, Floats g) INLINED {
-                        float* at = out + (3 * y + x) * w.channels;
-                        whole.store(at, whole.load(at) + g);
-                    });
-            }
-        });
-    }
 }
 
 }  // namespace winograd
