@@ -1,6 +1,7 @@
 """Weights files against a network's layers. Every byte must be accounted for."""
 
 import mmap
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -100,5 +101,7 @@ def cut_weights(cfg: PathLike, source: PathLike, target: PathLike, layer_count: 
     weights = WeightsFile(source, architecture, partial=True)
     if not 1 <= layer_count <= weights.layer_count:
         raise DarkpyError(f"cannot keep {layer_count} layers: {source} holds {weights.layer_count}, pools included")
+    if os.path.exists(target) and any(os.path.samefile(given, target) for given in (source, architecture.path)):
+        raise DarkpyError(f"{target}: that is the input, which would be lost. Choose another name.")
     count = sum(layer.params.size for layer in architecture.layers[:layer_count])
     write_weights(target, replace(weights.header, seen=0), [weights.floats(0, count)])

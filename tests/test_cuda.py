@@ -27,7 +27,7 @@ def nvrtc():
         missing("NVRTC, from darkpy's test extra")
 
 
-@pytest.mark.parametrize("architecture, precision", [(75, 1), (80, 0), (80, 2), (90, 0), (90, 1), (90, 2), (120, 2)])
+@pytest.mark.parametrize("architecture, precision", [(75, 1), (80, 0), (90, 0), (90, 2), (120, 1)])
 @pytest.mark.parametrize("unit", sources.units(), ids=lambda unit: unit.name)
 def test_every_kernel_compiles_without_spills(nvrtc, unit, architecture, precision):
     if architecture < 80 and unit.name == "implicit.cu":

@@ -16,6 +16,5 @@ def partial(
     """Keep the first N layers of a weights file."""
     from darkpy.storage import cut_weights
 
-    options.refuse_overwriting(target, cfg, source)
     cut_weights(cfg, source, target, count)
     say(f"Wrote layers 0 to {count - 1} to {target}, {target.stat().st_size:,} bytes.")

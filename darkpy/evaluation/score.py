@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
@@ -45,8 +45,8 @@ class Findings:
 
     dataset: Dataset
     names: list[str]
-    truths: list[Boxes]
-    detections: list[Boxes]
+    truths: list[Boxes] = field(default_factory=list)
+    detections: list[Boxes] = field(default_factory=list)
 
 
 @dataclass
