@@ -104,7 +104,7 @@ class Side(NamedTuple):
 
 
 class Patch(NamedTuple):
-    """A rectangle of the network's input."""
+    """A rectangle of the network's input. It reaches the kernel as a part of Source in images.h."""
 
     left: int
     top: int
