@@ -56,7 +56,8 @@ struct Finish {
     // Several pixels of the same filters, stored `stride` apart.
     template <int N, class Access>
     INLINE void several(const Floats (&z)[N], int filter, Access lanes, float* y, i64 stride) const {
-        Floats factor = gain ? lanes.load(gain + filter) : splat(1), term = shift ? lanes.load(shift + filter) : Floats{};
+        Floats factor = gain ? lanes.load(gain + filter) : splat(1);
+        Floats term = shift ? lanes.load(shift + filter) : Floats{};
         UNROLL for (int i = 0; i < N; ++i) {
             Floats value = z[i] * factor + term;
             lanes.store(y + i * stride, is_rectifier(activator.kind) ? activator.rectified(value) : value);
