@@ -20,6 +20,7 @@ from darkpy.formats.images import ImageLike, read_image
 from darkpy.formats.names import default_names
 from darkpy.formats.weights import Header
 from darkpy.layers.detector import candidates
+from darkpy.layers.params import PACKED, ROUNDED
 from darkpy.layers.weighted import Weighted
 from darkpy.plan import Plan, Watcher
 from darkpy.prefetch import prefetched
@@ -74,7 +75,7 @@ class Network:
         for layer in self.layers:
             if isinstance(layer, Weighted) and layer.old_divisor != old:
                 layer.old_divisor = old
-                layer.params.changed("rounded weights", "packed")
+                layer.params.changed(ROUNDED, PACKED)
 
     def save(self, path: PathLike) -> None:
         """Writes Darknet weights, in the era of the file that was loaded unless they have been trained since."""

@@ -46,9 +46,13 @@ def pass_seconds(network: Network, batch: int, seconds: float) -> float:
     ops, plan = network.ops, Plan(network.architecture, network.ops, batch)
     times: list[float] = []
     ops.write(np.random.default_rng(0).random(plan.input.shape, np.float32), plan.input)
-    while len(times) < 5 or sum(times[2:]) < seconds:  # the first allocates, the second is recorded
+    for _ in range(2):  # the first allocates, the second is recorded
+        plan.forward()
+    ops.wait()
+    end = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         plan.forward()
         ops.wait()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+    return statistics.median(times)

@@ -49,8 +49,9 @@ def check_kernels(ops: CudaBackend) -> dict[str, float]:
     """Each kernel's worst error, as a share of what its precision allows. `ops` is of no use afterwards."""
     errors: dict[str, float] = {}
     for product in OWN_PRODUCTS:  # the CPU has no twins of these, so im2col and cuBLAS judge them
+        trial = trials.Trial(ops, product)
         for choice in ops.choices.candidates(product):
-            error = trials.Trial(ops, product).error(choice) / trials.TOLERANCES[ops.precision]
+            error = trial.error(choice) / trials.TOLERANCES[ops.precision]
             errors[str(choice)] = max(errors.get(str(choice), 0), error)
     checker = _Checker(ops)
     for name in PRIMITIVES:

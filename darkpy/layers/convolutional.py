@@ -3,7 +3,7 @@ from darkpy.backends.records import Convolution, Finish, Product, Tensor
 from darkpy.backends.structs import Activation
 from darkpy.formats.cfg import Section
 from darkpy.layers.base import Buffers, Shape
-from darkpy.layers.params import Param, Params
+from darkpy.layers.params import PACKED, Param, Params
 from darkpy.layers.weighted import Weighted
 
 
@@ -50,7 +50,7 @@ class Convolutional(Weighted):
         return super().products(batch, pool, training) + gradients * training
 
     def _packed(self, ops: Backend) -> Tensor:
-        return self.params.derived("packed", lambda last: ops.pack_filters(self.weights, self.conv, last))
+        return self.params.derived(PACKED, lambda last: ops.pack_filters(self.weights, self.conv, last))
 
     def prepare(self, ops: Backend) -> None:
         self._packed(ops)

@@ -13,6 +13,7 @@ from darkpy.backends.records import Floats, Tensor
 from darkpy.errors import DarkpyError
 
 T = TypeVar("T")
+ROUNDED, PACKED = "rounded weights", "packed"  # names of derived arrays that an update keeps right
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import numpy as np
 from darkpy.backends.base import Backend
 from darkpy.formats.recipe import Recipe
 from darkpy.layers.base import Layer
+from darkpy.layers.params import PACKED, ROUNDED
 from darkpy.plan import Gradients
 
 FIRST_SCALE, PATIENCE = 1024, 1000  # of fp16's loss scale, and the steps without overflow before it doubles
@@ -54,10 +55,10 @@ class Update:
                 decay = recipe.decay * layer.params.specs[name].decays
                 ops.sgd_update(weights, state[0], self._scalars, rate, momentum, decay, recipe.batch, rounded)
         for layer in dict.fromkeys(layer for layer, _, _ in self.state):
-            layer.params.changed("rounded weights")
+            layer.params.changed(ROUNDED)
             layer.prepare(ops)
 
     def mark_changed(self) -> None:
         """A replay changes weights and rolling statistics without the host's knowing."""
         for layer in self.layers:
-            layer.params.changed("rounded weights", "packed")
+            layer.params.changed(ROUNDED, PACKED)

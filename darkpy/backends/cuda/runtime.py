@@ -1,4 +1,4 @@
-"""The lowest layer of the CUDA back end, and the only one that touches CuPy: memory, launches and graphs."""
+"""The lowest layer of the CUDA back end: memory, launches and graphs, by CuPy."""
 
 import ctypes
 import sys
