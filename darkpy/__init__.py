@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from darkpy.errors import DarkpyError, NotFinite
 
 if TYPE_CHECKING:
+    from darkpy.api.fetch import fetch as fetch
     from darkpy.api.model import Model as Model
     from darkpy.api.model import load as load
     from darkpy.api.training import train as train
@@ -27,6 +28,7 @@ _HOMES = {
     "Trace": "debug.trace",
     "CustomLayer": "layers.custom",
     "register": "layers.custom",
+    "fetch": "api.fetch",
     "Model": "api.model",
     "load": "api.model",
     "Detection": "runtime.results",
@@ -42,6 +44,7 @@ __all__ = [
     "Prediction",
     "Trace",
     "compare",
+    "fetch",
     "load",
     "register",
     "train",

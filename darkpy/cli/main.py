@@ -17,6 +17,7 @@ from darkpy.cli import (
     darknet,
     doctor,
     export,
+    fetch,
     inspect,
     launch,
     partial,
@@ -38,6 +39,7 @@ app = typer.Typer(
 )
 for command in (
     quickstart.quickstart,
+    fetch.fetch,
     test.test,
     train.train,
     valid.valid,

@@ -127,3 +127,12 @@ def make_folder(path: PathLike) -> Path:
 def packaged(folder: str) -> Path:
     """Where the repository's cfg/ or kernels/ is installed."""
     return Path(str(resources.files(f"darkpy.{folder}")))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("XDG_CACHE_HOME"):
+        return Path(folder) / "darkpy"
+    try:
+        return Path.home() / ".cache" / "darkpy"
+    except RuntimeError as error:  # a container's user may have no home
+        raise DarkpyError("There is no home folder for darkpy's cache. Set XDG_CACHE_HOME to a folder.") from error

@@ -9,7 +9,7 @@ from typing import Any
 
 from darkpy.backends.cuda.sources import program as program_text
 from darkpy.errors import DarkpyError
-from darkpy.formats.files import make_folder, replacing
+from darkpy.formats.files import cache_folder, make_folder, replacing
 
 # Up to NVRTC 13.1, a generic lambda in device code is a host function without -default-device.
 OPTIONS = ("--std=c++17", "-default-device", "--ftz=true", "--generate-line-info")
@@ -81,15 +81,6 @@ def compile_cubin(unit: Path, architecture: int, precision: int, *extra_options:
         return bytes(cubin), log.decode().rstrip("\0")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("XDG_CACHE_HOME"):
-        return Path(folder) / "darkpy"
-    try:
-        return Path.home() / ".cache" / "darkpy"
-    except RuntimeError as error:  # a container's user may have no home
-        raise DarkpyError("There is no home folder for compiled kernels. Set XDG_CACHE_HOME to a folder.") from error
 
 
 def cache_path(stem: str, *key: object) -> Path:

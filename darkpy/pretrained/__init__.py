@@ -1,0 +1,1 @@
+"""Published models by name: where their files come from, and how they get into the cache."""
