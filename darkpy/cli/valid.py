@@ -99,10 +99,10 @@ def _read(
     network: "Network", weights: Path, data: Path, split: str | None, has_names: bool
 ) -> "tuple[Dataset, Path | None]":
     """The split, and the folder that a .data file gives for results."""
-    from darkpy.data.sources import open_source
+    from darkpy.data.sources import open_for
     from darkpy.evaluation.classes import require_known_order, take_names
 
-    catalog = open_source(data, classifier=not network.is_detector)
+    catalog = open_for(network.architecture, data)
     data_file = catalog.data_file
     dataset = catalog.read_scored(split, network.architecture.classes)
     if not has_names:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from darkpy.data.annotate import SampleMaker, whole_image
 from darkpy.data.copies import Copies
 from darkpy.data.dataset import Dataset
 from darkpy.data.label_files import LabelFiles
-from darkpy.data.splits import ALL, TEST, TRAIN, TRAINVAL, VALID, role_in, role_of
+from darkpy.data.splits import ALL, TEST, TRAIN, TRAINVAL, VALID, held_out, role_in, role_of
 from darkpy.errors import DarkpyError, log, suggestion
 from darkpy.formats.annotations import Annotation, Id
 from darkpy.formats.datafile import DataFile
@@ -94,6 +94,18 @@ class Catalog:
 
     def validation_split(self) -> str | None:
         return None if self.trained else self.roles.get(VALID)
+
+    def hold_out(self, share: float) -> None:
+        """Where there is no validation split, makes one of this share of the training images. No file changes."""
+        if not share or self.trained or TRAIN not in self.roles or VALID in self.roles:
+            return
+        whole = self.listing(self.roles[TRAIN])
+        chosen = held_out(whole.images, share)
+        if not chosen:
+            return
+        self._listings[TRAIN] = replace(whole, entries=[entry for entry in whole.entries if entry.image not in chosen])
+        self._listings[VALID] = replace(whole, entries=[entry for entry in whole.entries if entry.image in chosen])
+        self.roles = {TRAIN: TRAIN, VALID: VALID} | {role: name for role, name in self.roles.items() if role != TRAIN}
 
     def scoring_split(self) -> str:
         return self.scored or self.roles.get(VALID) or self.roles.get(TEST) or self.training_split()

@@ -12,6 +12,7 @@ from darkpy.data.layouts.manifests import manifest_catalog, read_manifest
 from darkpy.data.splits import TRAIN
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
+from darkpy.graph.architecture import Architecture
 
 
 def open_source(data: PathLike, classifier: bool = False) -> Catalog:
@@ -27,6 +28,13 @@ def open_source(data: PathLike, classifier: bool = False) -> Catalog:
     if manifest.data_file is None and (manifest.missing or not manifest.by_key) and TRAIN not in manifest.splits():
         return folder_catalog(path.parent, classifier, manifest)  # a data.yaml with only its names to go by
     return manifest_catalog(manifest, classifier)
+
+
+def open_for(architecture: Architecture, data: PathLike) -> Catalog:
+    """The data as a cfg sees it: with classes or boxes, and with the validation split that its hold_out makes."""
+    catalog = open_source(data, classifier=not architecture.detectors)
+    catalog.hold_out(architecture.config.hold_out)
+    return catalog
 
 
 def _annotation_file(path: Path, classifier: bool) -> Catalog:

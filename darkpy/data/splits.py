@@ -1,5 +1,7 @@
 """The names that people give to splits, and the role of each."""
 
+import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -59,3 +61,16 @@ def by_role(names: Mapping[Item, Sequence[str]]) -> dict[str, list[Item]]:
 def with_training(splits: Mapping[str, Item]) -> dict[str, Item]:
     """Where there is no train, trainval takes its place."""
     return {TRAIN: splits[TRAINVAL], **splits} if TRAINVAL in splits else dict(splits)
+
+
+def held_out(images: Sequence[str], share: float) -> set[str]:
+    """That share of the images, chosen by a hash of their paths within the dataset.
+
+    So the choice is the same wherever the dataset lies and however it is listed, and new images change little of it.
+    """
+    paths = {image: os.path.abspath(image) for image in images}
+    if not paths:
+        return set()
+    root = os.path.commonpath(list(paths.values()))
+    ranked = sorted(paths, key=lambda image: hashlib.sha256(os.fsencode(os.path.relpath(paths[image], root))).digest())
+    return set(ranked[: round(share * len(ranked))])

@@ -71,6 +71,7 @@ class TrainingConfig:
     augmentation: Augmentation
     ema_alpha: float = 0  # the decay of the weights' moving average; 0 for none
     label_smoothing: float = 0  # a classifier's; each [yolo] has its own
+    hold_out: float = 0  # darkpy's own: the share of the training images that validates, if no split does
 
     @property
     def mini_batch(self) -> int:
@@ -130,4 +131,5 @@ def read_training_config(net: Section, width: int) -> TrainingConfig:
         augmentation=augmentation,
         ema_alpha=net.float("ema_alpha", 0, high=1),
         label_smoothing=net.float("label_smooth_eps", 0, high=1),
+        hold_out=net.float("hold_out", 0, high=0.5),
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from darkpy.data.catalog import Catalog
 from darkpy.data.dataset import Dataset
-from darkpy.data.sources import open_source
+from darkpy.data.sources import open_for, open_source
 from darkpy.data.splits import TEST, TRAIN, role_of
 from darkpy.errors import DarkpyError
 from darkpy.graph.architecture import Architecture
@@ -40,7 +40,7 @@ def report_on(data: Path, architecture: Architecture | None, split: str | None) 
     if architecture and (problem := channel_mismatch(architecture)):
         report.problems.append(problem)
     try:
-        catalog = open_source(data, classifier=architecture is not None and not architecture.detectors)
+        catalog = open_for(architecture, data) if architecture else open_source(data)
         report.notices += catalog.notices
         splits = {_reported(split): split} if split else catalog.roles or {TRAIN: catalog.training_split()}
         for name, own in splits.items():

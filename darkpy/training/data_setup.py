@@ -8,7 +8,7 @@ from typing import NamedTuple
 from darkpy.data.catalog import Catalog
 from darkpy.data.dataset import Dataset
 from darkpy.data.scenes import scenes
-from darkpy.data.sources import open_source
+from darkpy.data.sources import open_for
 from darkpy.errors import DarkpyError, log
 from darkpy.evaluation.score import has_truths
 from darkpy.formats.files import PathLike
@@ -36,7 +36,7 @@ class DataSetup:
         self._learnt_names: list[str] = []
         self._catalog = None
         if data is not None and not isinstance(data, Dataset):
-            self._catalog = open_source(data, classifier=not architecture.detectors)
+            self._catalog = open_for(architecture, data)
 
     @property
     def backup(self) -> Path | None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from darkpy.cli.darknet.commands import network_for
 from darkpy.cli.terminal import say, show
-from darkpy.data.sources import open_source
+from darkpy.data.sources import open_for
 from darkpy.errors import DarkpyError
 from darkpy.evaluation import outputs
 from darkpy.evaluation.precision import ELEVEN_POINTS, FALSE_POSITIVE, TRUE_POSITIVE, Boxes, overlaps, voc_outcomes
@@ -22,7 +22,7 @@ from darkpy.formats.coco import CATEGORY_IDS
 def valid(args: Namespace) -> None:
     """A detector's result files need no labels. `yolo valid` has no .data file, and takes VOCdevkit's 2007 test."""
     network = network_for(args)
-    catalog = open_source(args.data or "VOCdevkit", classifier=not network.is_detector)
+    catalog = open_for(network.architecture, args.data or "VOCdevkit")
     dataset = catalog.read(catalog.scoring_split(), network.architecture.classes, labels=False).require_sound()
     if not network.is_detector:
         accuracy = score_classes(network, dataset)
@@ -56,7 +56,7 @@ def mean_average_precision(args: Namespace) -> None:
     if args.points not in (None, 0, 11):
         raise DarkpyError(f"-points {args.points}: choose 0 or 11. For COCO's 101, use `darkpy valid --metric coco`.")
     network = network_for(args)
-    dataset = open_source(args.data).read_scored(None, network.architecture.classes)
+    dataset = open_for(network.architecture, args.data).read_scored(None, network.architecture.classes)
     if not has_truths(dataset):
         raise nothing_to_score(dataset)
     thresh = 0.25 if args.thresh is None else args.thresh
