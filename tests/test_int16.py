@@ -157,3 +157,5 @@ def test_what_int16_cannot_do_is_refused_in_one_line(cli):
         darkpy.load(cfg, conv="im2col", precision="int16")
     with pytest.raises(DarkpyError, match="inference only"):
         darkpy.load(cfg, precision="int16").trace(np.zeros((18, 20, 3), np.uint8), truth=[(0, 0.5, 0.5, 0.2, 0.2)])
+    with pytest.raises(DarkpyError, match="inference only"):
+        darkpy.train(darkpy.load(cfg, precision="int16"))

@@ -41,7 +41,6 @@ def check_memory(
     It counts the weights, the optimiser, the passes at the largest size that random= draws, the workspaces, the
     copy that saving makes, and validation. `photo_bytes` are the loader's, where it shares the device's memory.
     """
-    device.precision.require_training()
     config = architecture.config
     sizes = training_sizes(architecture)
     largest = architecture
