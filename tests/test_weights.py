@@ -66,6 +66,16 @@ def test_partial_keeps_the_era_and_forgets_seen(cfg, era):
         cut_weights(cfg, "net.weights", "./net.weights", 3)
 
 
+def test_partial_refuses_nan_in_the_layers_that_it_keeps(cfg):
+    net = darkpy.load(cfg, seeded_weights(cfg))
+    net.layers[3].params["biases"] = net.layers[3].params["biases"] * np.nan
+    net.save("nan.weights")
+    cut_weights(cfg, "nan.weights", "sound.weights", 3)
+    with pytest.raises(darkpy.NotFinite, match="biases of layer 3"):
+        cut_weights(cfg, "nan.weights", "cut.weights", 4)
+    assert Path("sound.weights").exists() and not Path("cut.weights").exists()
+
+
 def test_every_other_length_is_refused(cfg, rng):
     whole = seeded_weights(cfg).read_bytes()
     for length in [0, 11, 19, 20, len(whole) - 1, len(whole) + 4, *rng.integers(len(whole), size=30)]:

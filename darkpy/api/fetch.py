@@ -14,13 +14,14 @@ def fetch(name: str) -> tuple[Path, Path]:
     """The paths of a published model's cfg and weights. What the user's cache lacks is downloaded."""
     model = model_named(name)
     folder = cache_folder() / "models"
+    if not os.path.isdir(folder):  # a cache that has the files may be read-only
+        make_folder(folder)
     if isinstance(model, TimmResNet):
         cfg = folder / f"{name}.cfg"
         weights = folder / f"{name}.weights"
         if not (os.path.exists(cfg) and os.path.exists(weights)):
             from safetensors.numpy import load_file
 
-            make_folder(folder)
             tensors = load_file(from_hub(model, by_hand=folder / f"{name}.safetensors"))
             convert_resnet(tensors, f"From {model.source}, under {model.licence}.", cfg, weights)
         return cfg, weights

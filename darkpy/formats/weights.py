@@ -48,11 +48,16 @@ class Header:
         return "2015 format" if self.from_2015 else f"version {self.major}.{self.minor}.{self.revision}"
 
 
+def is_web_page(start: bytes) -> bool:
+    """Whether a file's first bytes are those of a failed download: HTML, XML or a Git LFS pointer."""
+    return start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"version https://git-lfs"))
+
+
 def read_header(file: BinaryIO) -> tuple[Header, int]:
     """The header and the number of bytes after it. Leaves the file at the first array."""
     size = os.fstat(file.fileno()).st_size
     start = file.read(64)
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml", b"version https://git-lfs")):
+    if is_web_page(start):
         raise DarkpyError(
             f"{file.name}: these {size:,} bytes are a web page or a Git LFS pointer, not weights. "
             "Download the file again."

@@ -1,10 +1,14 @@
 """The models that `darkpy fetch` knows. docs/models.md says where each size and checksum was seen."""
 
+import os
 from dataclasses import dataclass
 
 from darkpy.errors import DarkpyError, suggestion
+from darkpy.formats.files import PathLike
 
 YOLO_LICENCE = "public domain"
+REDMON = "https://pjreddie.com/media/files"
+DARKNET = "https://raw.githubusercontent.com/pjreddie/darknet/f6afaabcdf85f77e7aff2ec55c020c0e297c77f9"
 FASTEST = (
     "https://raw.githubusercontent.com/dog-qiuqiu/Yolo-Fastest/96a2900d163196c396e73f3fdab04ca4dd9a2f70"
     "/ModelZoo/yolo-fastest-1.1_coco"
@@ -88,6 +92,69 @@ MODELS: dict[str, DarknetModel | TimmResNet] = {
             sha256="1c445c42bbd6df63edea2cc69f99667b5650d663ca11e34b116240740cd42890",
         ),
     ),
+    "yolov1": DarknetModel(
+        description="VOC detector",
+        source="https://pjreddie.com/darknet/yolov1/",
+        cfg="yolov1.cfg",
+        weights=Download(f"{REDMON}/yolov1.weights", size=789_312_988),
+    ),
+    "yolov1-tiny": DarknetModel(
+        description="VOC detector",
+        source="https://pjreddie.com/darknet/yolov1/",
+        cfg="yolov1-tiny.cfg",
+        weights=Download(f"{REDMON}/yolov1/tiny-yolov1.weights", size=108_399_816),
+    ),
+    "extraction": DarknetModel(
+        description="YOLOv1's first layers",
+        source="https://pjreddie.com/darknet/yolov1/",
+        cfg="extraction.cfg",
+        weights=Download(f"{REDMON}/extraction.conv.weights", size=89_721_616),
+    ),
+    "yolov2-tiny": DarknetModel(
+        description="COCO detector",
+        source="https://pjreddie.com/darknet/yolov2/",
+        cfg="yolov2-tiny.cfg",
+        weights=Download(
+            f"{REDMON}/yolov2-tiny.weights",
+            size=44_948_600,
+            sha256="16f4e870f1aed83f0089cb69bfda6b53cb7b2a4a01721be56eaf5c899dfac45f",
+        ),
+    ),
+    "yolov3-tiny": DarknetModel(
+        description="COCO detector",
+        source="https://pjreddie.com/darknet/yolo/",
+        cfg="yolov3-tiny.cfg",
+        weights=Download(
+            f"{REDMON}/yolov3-tiny.weights",
+            size=35_434_956,
+            sha256="dccea06f59b781ec1234ddf8d1e94b9519a97f4245748a7d4db75d5b7080a42c",
+        ),
+    ),
+    "yolov4-tiny": DarknetModel(
+        description="COCO detector",
+        source="https://github.com/AlexeyAB/darknet",
+        cfg="yolov4-tiny.cfg",
+        weights=Download(
+            "https://github.com/AlexeyAB/darknet/releases/download/darknet_yolo_v4_pre/yolov4-tiny.weights",
+            size=24_251_276,
+            sha256="cf9fbfd0f6d4869b35762f56100f50ed05268084078805f0e7989efe5bb8ca87",
+        ),
+    ),
+    "tiny-darknet": DarknetModel(
+        description="ImageNet classifier",
+        source="https://pjreddie.com/darknet/tiny-darknet/",
+        cfg=Download(
+            f"{DARKNET}/cfg/tiny.cfg",
+            size=1_751,
+            sha256="54732dd230c45c22b5a6fe392274d1cbd9e6147bf6640fe76559d5f4bc3c41bf",
+        ),
+        weights=Download(f"{REDMON}/tiny.weights", size=4_185_968),
+        names=Download(
+            f"{DARKNET}/data/imagenet.shortnames.list",
+            size=246_356,
+            sha256="6ba751a14e6470ccaf740476ab79df657925d29d9f29311629eed20f7efb0ed5",
+        ),
+    ),
 }
 
 
@@ -95,3 +162,16 @@ def model_named(name: str) -> DarknetModel | TimmResNet:
     if name not in MODELS:
         raise DarkpyError(f"there is no model named {name}. {suggestion(str(name), MODELS)}")
     return MODELS[name]
+
+
+def require_fetched(weights: PathLike) -> None:
+    """Says how to get a missing file that has the name of a published one."""
+    if os.path.exists(weights):
+        return
+    for name, model in MODELS.items():
+        published = model.weights.name if isinstance(model, DarknetModel) else f"{name}.weights"
+        if os.path.basename(weights) == published:
+            raise DarkpyError(
+                f"{weights}: cannot read: No such file or directory. "
+                f"`darkpy fetch {name}` downloads it ({model.size / 1e6:.0f} MB), and prints its path."
+            )

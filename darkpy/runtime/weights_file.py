@@ -16,6 +16,7 @@ from darkpy.formats.weights import Header, file_digest, is_weights, read_header,
 from darkpy.graph.architecture import Architecture
 from darkpy.layers import Connected
 from darkpy.layers.base import Layer
+from darkpy.pretrained.registry import require_fetched
 from darkpy.runtime.finite import is_finite
 
 # The bytes after the header, in the files that YOLOv1's author published.
@@ -41,6 +42,7 @@ class WeightsFile:
         self._checks_finite = check_finite
         self._architecture = architecture
         self._ends = list(accumulate(4 * layer.params.size for layer in architecture.layers))
+        require_fetched(path)
         with explained(path, "read"), open(path, "rb") as file:
             self.header, self._payload = read_header(file)
             self.layer_count = sum(end <= self._payload for end in self._ends)
@@ -97,9 +99,11 @@ class WeightsFile:
                 layer.index,
             )
 
-    def require_finite(self) -> None:
+    def require_finite(self, layer_count: int | None = None) -> None:
+        """Of all layers, or of the first few."""
         for layer, name, values in self._arrays():
-            self._check(layer, name, values)
+            if layer_count is None or layer.index < layer_count:
+                self._check(layer, name, values)
 
     def load_into(self, layers: list[Layer]) -> None:
         for layer, name, values in self._arrays():
@@ -131,6 +135,7 @@ def cut_weights(cfg: PathLike, source: PathLike, target: PathLike, layer_count: 
         raise DarkpyError(f"cannot keep {layer_count} layers: {source} holds {weights.layer_count}, pools included")
     if os.path.exists(target) and any(os.path.samefile(given, target) for given in (source, architecture.path)):
         raise DarkpyError(f"{target}: that is the input, which would be lost. Choose another name.")
+    weights.require_finite(layer_count)
     count = sum(layer.params.size for layer in architecture.layers[:layer_count])
     header = replace(weights.header, seen=0)
     values = weights.floats(0, count)
