@@ -10,20 +10,32 @@ from typing import TYPE_CHECKING
 from darkpy.errors import DarkpyError, NotFinite
 
 if TYPE_CHECKING:
+    from darkpy.api.check import CheckReport as CheckReport
+    from darkpy.api.check import check as check
     from darkpy.api.fetch import fetch as fetch
     from darkpy.api.model import Model as Model
     from darkpy.api.model import load as load
     from darkpy.api.training import train as train
     from darkpy.debug.compare import compare as compare
     from darkpy.debug.trace import Trace as Trace
+    from darkpy.evaluation.score import Accuracy as Accuracy
+    from darkpy.evaluation.score import Scores as Scores
     from darkpy.layers.custom import CustomLayer as CustomLayer
     from darkpy.layers.custom import register as register
     from darkpy.runtime.results import Detection as Detection
+    from darkpy.runtime.results import Detections as Detections
     from darkpy.runtime.results import Prediction as Prediction
+    from darkpy.runtime.video import FrameDetections as FrameDetections
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "check": "api.check",
+    "CheckReport": "api.check",
+    "Detections": "runtime.results",
+    "FrameDetections": "runtime.video",
+    "Scores": "evaluation.score",
+    "Accuracy": "evaluation.score",
     "compare": "debug.compare",
     "Trace": "debug.trace",
     "CustomLayer": "layers.custom",
@@ -36,13 +48,19 @@ _HOMES = {
     "train": "api.training",
 }
 __all__ = [
+    "Accuracy",
+    "CheckReport",
     "CustomLayer",
     "DarkpyError",
     "Detection",
+    "Detections",
+    "FrameDetections",
     "Model",
     "NotFinite",
     "Prediction",
+    "Scores",
     "Trace",
+    "check",
     "compare",
     "fetch",
     "load",

@@ -109,7 +109,7 @@ def test_train_and_valid_find_vocdevkit(cli, model):
     assert "9 images of VOCdevkit, split 2007_trainval+2012_trainval" in cli("train", model[0]).err
     command = ("valid", model[0], "backup/net_final.weights", "--data", "VOCdevkit")
     score = json.loads(cli(*command, "--json").out)
-    assert list(score) == ["metric", "map", "ap50", "classes"] and score["metric"] == "voc07"
+    assert list(score)[:4] == ["metric", "map", "ap50", "classes"] and score["metric"] == "voc07"
     out = cli(*command, "--errors", "--plot", "plots/pr.png", "--metric", "coco").out
     assert "localisation" in out and "pycocotools" in out and Image.open("plots/pr.png").width > 500
     assert cli(*command, "--split", "2012_test", "--results", "upload").out == ""

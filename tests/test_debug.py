@@ -420,6 +420,10 @@ def test_the_page_explains_a_clicked_cell_and_shows_names_as_text(cli, open_page
         and "no_object" in cell
         and any(name in cell for name in names)
     )
+    assert page.locator("#kept .truth text").all_text_contents() == [names[1]]
+    drawn = page.evaluate("(() => { const b = document.querySelector('.truth rect').getBBox(); return b.width / W })()")
+    height, width, _ = picture.shape
+    assert drawn == pytest.approx(0.3 * (min(1, width / height) if text == SMALL_V4 else 1), abs=0.01)  # letterboxed
     page.click("tr[data-layer='3']")
     assert page.is_visible("#layer-3 .maps img") and page.locator("section:visible").count() == 1
 

@@ -70,5 +70,7 @@ def test_a_linked_name_is_in_the_file_that_it_links_to():
 
 def test_the_api_reference_has_every_export_and_keyword():
     code = " ".join(re.findall(r"`+([^`]+)`+", (ROOT / "docs/api.md").read_text()))
-    keywords = [*inspect.signature(darkpy.load).parameters, *inspect.signature(darkpy.train).parameters]
+    methods = [darkpy.Model.detect, darkpy.Model.detect_video, darkpy.Model.valid]
+    functions = [darkpy.load, darkpy.train, darkpy.check, *methods]
+    keywords = [name for function in functions for name in inspect.signature(function).parameters]
     assert {*darkpy.__all__, *keywords} - set(re.findall(r"\w+", code)) == set()

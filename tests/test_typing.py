@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import pytest
+import supervision
 
 import darkpy
 from darkpy.debug.stepper import Stepper
@@ -41,6 +42,9 @@ def use(x: Floats, photos: list[Path]) -> None:
     assert_type(net.classify(photos[0])[0], darkpy.Prediction)
     assert_type(net.trace("dog.jpg", truth=[("dog", 0.5, 0.5, 0.2, 0.2)]).loss, float | None)
     assert_type(net.stepper(x, truth=[3, 1]).finish(), darkpy.Trace)
+    assert_type(net.detect(b"", classes=["dog"]).boxes, Floats)
+    assert_type(next(net.detect_video(0)).time, float)
+    assert_type(darkpy.check("pets").problems, list[str])
     net.detect(3)  # type: ignore[call-overload]
     darkpy.lode("a.cfg")  # type: ignore[attr-defined]
 """
@@ -72,7 +76,7 @@ def test_no_public_signature_has_any():
     untyped = [
         f"{function.__qualname__}: {name}"
         for function in functions
-        for name, hint in typing.get_type_hints(function).items()
+        for name, hint in typing.get_type_hints(function, localns={"supervision": supervision}).items()
         if holds_any(hint)
     ]
     assert untyped == []

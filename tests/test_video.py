@@ -1,7 +1,9 @@
 import json
 import signal
+import threading
 import tracemalloc
 from fractions import Fraction
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import av
@@ -11,6 +13,7 @@ from datasets import TINY_YOLO, put
 from helpers import assert_close, seeded_weights, write_cfg
 
 import darkpy
+from darkpy.formats import video as video_format
 from darkpy.formats.video import Frame, read_video, write_video
 
 
@@ -163,9 +166,9 @@ def test_a_lost_stretch_of_an_mkv_is_reported(cli, model):
 def test_a_signal_keeps_the_frames_that_are_done(cli, model, monkeypatch, number):
     detect = darkpy.Model.detect
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **keywords):
         signal.raise_signal(number)
-        return detect(*arguments)
+        return detect(*arguments, **keywords)
 
     monkeypatch.setattr(darkpy.Model, "detect", interrupted)
     before = signal.signal(number, signal.default_int_handler)  # a job in the background ignores some
@@ -174,3 +177,87 @@ def test_a_signal_keeps_the_frames_that_are_done(cli, model, monkeypatch, number
     finally:
         signal.signal(number, before)
     assert 0 < kept_frames("a") < 50
+
+
+def test_detect_video_is_lazy_and_lets_go_when_the_loop_is_left(model, monkeypatch):
+    net = darkpy.load(*model)
+    net.inference_batch = 4
+    source = frames_of(encoded("a.mp4"))
+    frames = list(net.detect_video("a.mp4", 0.1, classes=1))
+    assert [frame.number for frame in frames] == list(range(50))
+    assert frames[13].time == pytest.approx(13 / 25)
+    np.testing.assert_array_equal(frames[13].pixels, source[13].pixels)
+    assert_close(frames[13].boxes, net.detect(source[13].pixels, 0.1, classes=1).boxes)
+
+    decoded = []
+    monkeypatch.setattr(video_format, "Frame", lambda *fields: decoded.append(fields) or Frame(*fields))
+    threads = threading.active_count()
+    for _ in net.detect_video("a.mp4"):
+        break
+    assert 4 <= len(decoded) <= 9
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("none.mp4", "none.mp4: cannot read"),
+        (987, "/dev/video987: cannot read"),
+        (1.5, "not float"),
+        ("rtps://a", "rtsp"),
+    ],
+)
+def test_detect_video_refuses_a_bad_source_at_once(model, source, message):
+    with pytest.raises(darkpy.DarkpyError, match=message):
+        darkpy.load(*model).detect_video(source)
+
+
+@pytest.mark.parametrize("name", ["a.ts", "a.mkv"])
+def test_a_video_without_a_frame_count_gets_one_from_its_duration(cli, model, name):
+    assert "1/50 frames" in cli("test", *model, encoded(name), "--json").err
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Sends 200 frames of MPEG-TS as a camera does, with no length. /stall.ts then goes silent."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    content = encoded("served.ts", frames=200).read_bytes()
+    over = threading.Event()
+
+    class Camera(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "missing" in self.path:
+                return self.send_error(404)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(content)
+            if "stall" in self.path:
+                over.wait(30)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Camera) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,)).start()
+        yield f"127.0.0.1:{running.server_port}"
+        over.set()
+        running.shutdown()
+
+
+def test_a_stream_is_played_and_its_secrets_are_never_shown(cli, model, server):
+    result = cli("test", *model, f"http://me:secret@{server}/door.ts?key=secret", "--out", "predictions", "--json")
+    assert kept_frames("door") == 200
+    assert json.loads(result.out.splitlines()[0])["image"] == f"http://{server}/door.ts"
+    assert "\n1 frames" in result.err
+    refusal = cli("test", *model, f"http://me:secret@{server}/missing", status=2).err
+    assert "missing: cannot read the video: Server returned 404" in refusal
+    assert "secret" not in result.out + result.err + refusal
+
+
+def test_a_stream_that_goes_silent_ends_with_its_frames(model, server, monkeypatch):
+    monkeypatch.setattr(video_format, "STREAM_TIMEOUT", 1)
+    frames = []
+    with pytest.raises(darkpy.DarkpyError, match="sent nothing for 1 seconds"):
+        for frame in darkpy.load(*model).detect_video(f"http://{server}/stall.ts"):
+            frames.append(frame)
+    assert len(frames) >= 199  # the last may wait for the start of the next

@@ -1,1 +1,1 @@
-"""What `import darkpy` offers: `load` and `train`. The rest of the package does the work."""
+"""What `import darkpy` offers. The rest of the package does the work."""

@@ -1,26 +1,83 @@
-"""What `darkpy.load` returns: a network, with the debugger's tools as its methods."""
+"""What `darkpy.load` returns: a network, with scoring, export and the debugger's tools as its methods."""
 
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 
+from darkpy.api import validation
 from darkpy.backends import open_device
+from darkpy.data.sources import open_for
 from darkpy.debug import gradients, hooks, profile
 from darkpy.debug.stepper import Stepper, TraceInput
 from darkpy.debug.table import Table
 from darkpy.debug.trace import Trace
 from darkpy.debug.truth import Truth
+from darkpy.distributed.ranks import world
 from darkpy.errors import DarkpyError, suggesting_keywords
+from darkpy.evaluation.score import THRESHOLD, Accuracy, Scores, score_classes
 from darkpy.formats.files import PathLike
 from darkpy.formats.names import fit_names, names_beside
+from darkpy.formats.overwriting import refuse_overwriting
 from darkpy.graph.architecture import Architecture
 from darkpy.runtime.finite import finite_watcher
+from darkpy.runtime.input_size import Size, at_size
 from darkpy.runtime.network import Network, conv_selector
+from darkpy.runtime.onnx_export import export_onnx
 from darkpy.runtime.weights_file import WeightsFile
 
 Layers = Collection[int] | None  # by Darknet's indices; None for all
 
 
 class Model(Network):
+    _weights_path: PathLike | None = None
+    _names_given = False  # by the user, and so not to be doubted
+
+    @suggesting_keywords
+    def valid(
+        self,
+        data: PathLike,
+        split: str | None = None,
+        *,
+        metric: str | None = None,
+        thresh: float = THRESHOLD,
+        nms: float | None = None,
+        results: PathLike | bool = False,
+        plot: PathLike | None = None,
+        errors: bool = False,
+        on_progress: validation.OnProgress | None = None,
+    ) -> Scores | Accuracy:
+        """Scores a split as `darkpy valid` does. A detector gives Scores, and a classifier Accuracy.
+
+        It writes nothing unless asked: `results` is a folder for the official result files, or True for the command's.
+        `on_progress(done, total)` counts images. Under mpiexec, all ranks must make this call.
+        """
+        catalog = open_for(self.architecture, data)
+        dataset = validation.read_split(self, catalog, split, self._weights_path, self._names_given)
+
+        def progress(done: int) -> None:
+            if on_progress:
+                on_progress(done, len(dataset.samples))
+
+        if not self.is_detector:
+            return score_classes(self, dataset, progress, world())
+        return validation.score_detector(
+            self,
+            dataset,
+            progress,
+            metric=metric or dataset.metric,
+            thresh=thresh,
+            nms=nms,
+            results=validation.results_folder(results, catalog),
+            plot=plot,
+            errors=errors,
+        )
+
+    def export(self, path: PathLike) -> Path:
+        """Writes the network as ONNX, with decoded boxes, and returns the path."""
+        refuse_overwriting(path, self.architecture.path, self._weights_path)
+        export_onnx(self, path)
+        return Path(path)
+
     def trace(
         self,
         x: TraceInput,
@@ -79,6 +136,7 @@ def load(
     conv: str = "auto",
     bn_divisor: str | None = None,
     resize: str | None = None,
+    size: Size | None = None,
     partial: bool = False,
     check_finite: bool = True,
     seed: int = 0,
@@ -89,10 +147,14 @@ def load(
     sqrt(v) + 1e-6, "new" by sqrt(v + 1e-5). `resize` overrides the cfg's "stretch" or "letterbox". `partial`
     accepts a file that holds only the first layers. `conv="im2col"` computes every convolution by the plain
     algorithm, im2col + GEMM. Without `check_finite`, NaN and infinity pass in weights and outputs, for debugging.
+    `size` replaces the cfg's input size: a side, (width, height) or "WxH".
     """
     if bn_divisor not in (None, "old", "new"):
         raise DarkpyError(f'bn_divisor is "old" or "new", not {bn_divisor!r}')
     architecture = Architecture(cfg, resize)
+    if size is not None:
+        architecture = at_size(architecture, size)
+    names_given = names is not None
     file = None if weights is None else WeightsFile(weights, architecture, partial, check_finite)
     if names is None and weights is not None and names_beside(weights).is_file():
         names = names_beside(weights)
@@ -100,6 +162,8 @@ def load(
     backend = open_device(device, precision, threads)
     model = Model(architecture, backend, file, seed, conv_selector(backend, conv))
     model.checks_finite = check_finite
+    model._weights_path = weights
+    model._names_given = names_given
     if fitted:
         model.names = fitted
     if bn_divisor:

@@ -16,12 +16,12 @@ def export(
         Path | None, typer.Argument(help="The file to write. The default is the weights' name with .onnx.")
     ] = None,
     names: options.Names = None,
+    size: options.Size = None,
 ) -> None:
     """Write a network as ONNX, with decoded boxes."""
     from darkpy.api.model import load
-    from darkpy.runtime.onnx_export import export_onnx
+    from darkpy.formats.overwriting import refuse_overwriting
 
     out = out or Path(f"{weights.stem}.onnx")
-    options.refuse_overwriting(out, cfg, weights, names)
-    export_onnx(load(cfg, weights, names, device="cpu"), out)
-    show(str(out))
+    refuse_overwriting(out, names)
+    show(str(load(cfg, weights, names, device="cpu", size=size).export(out)))

@@ -15,7 +15,7 @@ def inspect(
     image: Annotated[Path, typer.Argument(metavar="IMAGE")],
     html: Annotated[Path | None, typer.Option(help="Also write a page with feature maps and the grid.")] = None,
     truth: Annotated[
-        Path | None, typer.Option(help="The image's .txt or .xml labels, for the loss and gradients.")
+        Path | None, typer.Option(help="The image's .txt or .xml labels, for the loss, the gradients and the page.")
     ] = None,
     names: options.Names = None,
     thresh: options.Thresh = None,
@@ -30,9 +30,11 @@ def inspect(
     from darkpy.api.model import load
     from darkpy.debug.diagnose import diagnose
     from darkpy.debug.report import report
+    from darkpy.debug.truth import true_objects
     from darkpy.formats.files import write_text
+    from darkpy.formats.overwriting import refuse_overwriting
 
-    options.refuse_overwriting(html, cfg, weights, image, truth, names)
+    refuse_overwriting(html, cfg, weights, image, truth, names)
     network = load(
         cfg, weights, names, device, precision, threads=threads, conv=conv, resize=resize, check_finite=False
     )
@@ -48,5 +50,6 @@ def inspect(
         show("No NaN, dead layer, exploding value or constant output.")
     if html:
         files = {"image": str(image), "cfg": str(cfg), "weights": str(weights)}
-        write_text(html, report(network, trace, symptoms, files, thresh, nms))
+        truths = true_objects(network, truth, image) if truth and network.is_detector else None
+        write_text(html, report(network, trace, symptoms, files, thresh, nms, truths))
         say(f"Wrote {html}.")

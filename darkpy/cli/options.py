@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from darkpy.errors import DarkpyError
-
 Cfg = Annotated[Path, typer.Argument(metavar="CFG", help="A Darknet .cfg file. cfg/NAME also finds those of darkpy.")]
 Weights = Annotated[Path, typer.Argument(metavar="WEIGHTS", help="A Darknet .weights file.")]
 DATA_HELP = "A dataset's folder, or its main file: .data, data.yaml, COCO JSON and others."
@@ -20,16 +18,5 @@ Conv = Annotated[str, typer.Option(help="auto, or im2col for the plain im2col + 
 Threads = Annotated[int | None, typer.Option(help="CPU threads. The default is one for each core.")]
 Thresh = Annotated[float | None, typer.Option(help="Keep scores above this: 0.2 for YOLOv1, else 0.25.")]
 Nms = Annotated[float | None, typer.Option(help="Suppress overlaps above this IoU: 0.4 for YOLOv1, else 0.45.")]
+Size = Annotated[str | None, typer.Option(metavar="WxH", help="Another input size, if the network allows it.")]
 Resize = Annotated[str | None, typer.Option(help="stretch or letterbox. The default is stretch, unless letter_box=1.")]
-
-
-def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
-    """For an output that the user names. It may replace neither an input nor anyone's weights."""
-    from darkpy.formats.weights import is_weights
-
-    if output is None or not output.is_file():
-        return
-    if any(path and path.exists() and path.samefile(output) for path in inputs):
-        raise DarkpyError(f"{output}: is one of this command's inputs. Choose another name for the output.")
-    if is_weights(output):
-        raise DarkpyError(f"{output}: holds weights, which would be lost. Choose another name for the output.")

@@ -63,15 +63,15 @@ def show_table(rows: Sequence[Sequence[object]], align: str) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
-    """Gives a function of the work done, the total, and a few words."""
+def progress_bar() -> Iterator[Callable[[int, int | None, str], None]]:
+    """Gives a function of the work done, the total if it is known, and a few words."""
     if not sys.stderr.isatty():
         next_line = 0.0
 
-        def write_line(done: int, total: int, words: str) -> None:
+        def write_line(done: int, total: int | None, words: str) -> None:
             nonlocal next_line
             if done == total or time.monotonic() >= next_line:
-                say(f"{done}/{total} {words}")
+                say(f"{done} {words}" if total is None else f"{done}/{total} {words}")
                 next_line = time.monotonic() + QUIET_SECONDS
 
         yield write_line
@@ -90,9 +90,9 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
         refresh_per_second=4,
         redirect_stdout=False,
     )
-    task = bar.add_task("")
+    task = bar.add_task("", total=None)
 
-    def redraw(done: int, total: int, words: str) -> None:
+    def redraw(done: int, total: int | None, words: str) -> None:
         bar.update(task, completed=done, total=total, description=words)
         bar.start()  # not before there is something to show
 

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
+from darkpy.backends.device import Floats
 from darkpy.debug.diagnose import Symptom
 from darkpy.debug.explain import Candidates
 from darkpy.debug.trace import LayerTrace, Trace
@@ -121,8 +122,9 @@ def report(
     files: dict[str, str],
     thresh: float | None = None,
     nms: float | None = None,
+    truths: Floats | None = None,
 ) -> str:
-    """`files` names what was loaded, for the heading."""
+    """`files` names what was loaded, for the heading. `truths` has rows of x, y, width, height and class."""
     is_classifier = not network.is_detector and network.layers[-1].output_shape.pixels == 1
     ranked = np.argsort(-trace.outputs[0].ravel())[:5].tolist() if is_classifier else []
     maps = max(4, min(MAPS, 1500 // len(trace)))  # fewer for deep networks, to keep the page small
@@ -137,5 +139,6 @@ def report(
         layers=[_layer(traced, network, maps) for traced in trace],
         filters=_filters(network),
         classes=[(network.names[i], float(trace.outputs[0].ravel()[i])) for i in ranked],
+        truths=[] if truths is None else truths.astype(float).round(4).tolist(),
         detector=_detector(trace.candidates, thresh, nms) if trace.candidates else None,
     )

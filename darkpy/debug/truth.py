@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from darkpy.backends.device import Floats
 from darkpy.data.mixup import class_truth
-from darkpy.errors import DarkpyError, suggestion
+from darkpy.errors import DarkpyError
 from darkpy.formats.darknet_labels import read_darknet_labels
 from darkpy.formats.files import PathLike
+from darkpy.formats.images import ImageLike
 from darkpy.formats.voc import read_voc_labels
 from darkpy.layers import Detector
 from darkpy.ops.resize import Piece
@@ -44,14 +45,14 @@ def encode_truth(network: Network, truth: Any, pieces: list[Piece | None], singl
     return np.stack([class_truth(_class_id(network, one), head.classes, smoothing) for one in truths])
 
 
+def true_objects(network: Network, truth: ImageTruth, image: ImageLike) -> Floats:
+    """Those that a detector's loss sees, as rows of x, y, width and height in fractions of the input, and class."""
+    head = network.architecture.detectors[-1]
+    return head.objects(_objects(network, head, truth, network.fit(image)))
+
+
 def _class_id(network: Network, kind: Any) -> int:
-    if isinstance(kind, str):
-        if kind not in network.names:
-            raise DarkpyError(f"{kind} is not one of the network's classes. {suggestion(kind, network.names)}")
-        return network.names.index(kind)
-    if np.ndim(kind) or kind not in range(network.architecture.classes):
-        raise DarkpyError(f"the class is {kind}, but the range is 0 to {network.architecture.classes - 1}")
-    return int(kind)
+    return network.class_ids([kind])[0]
 
 
 def _objects(network: Network, head: Detector, truth: Any, piece: Piece | None) -> Floats:

@@ -1,4 +1,4 @@
-"""The files that scoring leaves: results in the benchmarks' official formats, and a plot."""
+"""The files that scoring leaves: results in the benchmarks' official formats."""
 
 import json
 import os
@@ -13,8 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from darkpy.data.dataset import Sample
-from darkpy.errors import require
-from darkpy.evaluation.score import PROTOCOLS, Findings, ImageFindings, Precision
+from darkpy.evaluation.score import Findings, ImageFindings
 from darkpy.formats.annotations import Id
 from darkpy.formats.files import explained, make_folder, replacing, write_text
 
@@ -106,21 +105,3 @@ def _voc_image_ids(samples: list[Sample]) -> list[str]:
         shared = os.path.commonpath(paths)
         ids = [os.path.relpath(path, shared) for path in paths]
     return [re.sub(r"[\s%]", lambda match: quote(match[0]), image_id) for image_id in ids]
-
-
-def plot_precision(score: Precision, path: Path) -> None:
-    require("matplotlib", "--plot")
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 6), layout="constrained")
-    axes = figure.subplots()
-    styles = ("-", "--", ":", "-.")
-    lines = [axes.plot(c.recall, c.precision, styles[i // 10 % 4])[0] for i, c in enumerate(score.curves.values())]
-    labels = [f"{name} {score.classes.get(name, 0):.3f}" for name in score.curves]
-    legend = figure.legend(lines, labels, loc="outside right center", ncols=1 + len(labels) // 30, fontsize="small")
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a class name with dollar signs is no formula
-    axes.set(xlim=(0, 1), ylim=(0, 1.02), xlabel="recall", ylabel="precision at IoU 0.5")
-    axes.set_title(f"mAP {score.map:.3f}\n{PROTOCOLS[score.metric]}", fontsize="medium")
-    with replacing(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower() or "png")

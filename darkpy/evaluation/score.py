@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -13,8 +14,9 @@ from darkpy.distributed.ranks import ALONE, Ranks
 from darkpy.errors import DarkpyError, suggestion
 from darkpy.evaluation import coco
 from darkpy.evaluation.classes import match_classes
-from darkpy.evaluation.precision import ELEVEN_POINTS, Boxes, Curve, voc_outcomes
+from darkpy.evaluation.precision import ELEVEN_POINTS, Boxes, Curve, Outcomes, voc_outcomes
 from darkpy.evaluation.ranking import Ranking
+from darkpy.evaluation.threshold import OperatingPoint, ThresholdSweep
 from darkpy.formats.images import Pixels
 from darkpy.runtime.network import Network
 from darkpy.runtime.prefetch import prefetched
@@ -57,6 +59,7 @@ class Findings:
     dataset: Dataset
     names: list[str]
     detections: Iterable[Boxes]
+    threshold: float = THRESHOLD  # that they score above
 
     def __iter__(self) -> Iterator[ImageFindings]:
         for sample, found in zip(self.dataset.samples, self.detections, strict=True):
@@ -64,14 +67,20 @@ class Findings:
 
 
 @dataclass
-class Precision:
-    """A detector's score. Classes with no truth in the split have no AP and are left out of the mean."""
+class Scores:
+    """A detector's. Classes with no truth in the split have no scores and are left out of the means."""
 
     metric: str
     map: float
     ap50: float
-    classes: dict[str, float]
-    curves: dict[str, Curve]  # at IoU 0.5
+    classes: dict[str, float]  # the AP of each
+    best_threshold: float  # for the mean of the classes' F1, at IoU 0.5
+    precision: float  # these three are means over the classes, at that threshold
+    recall: float
+    f1: float
+    by_class: dict[str, OperatingPoint] = field(repr=False)
+    curves: dict[str, Curve] = field(repr=False)  # at IoU 0.5
+    errors: dict[str, dict[str, float]] | None = field(default=None, repr=False)  # see ErrorBreakdown
 
 
 def _look_at_all(
@@ -118,7 +127,7 @@ def find_objects(
     def look(batch: list[Pixels]) -> list[Boxes]:
         return list(map(as_boxes, network.detect(batch, thresh, nms)))
 
-    return Findings(dataset, names, _look_at_all(network, dataset, look, progress, ranks))
+    return Findings(dataset, names, _look_at_all(network, dataset, look, progress, ranks), thresh)
 
 
 def check_metric(metric: str) -> None:
@@ -134,28 +143,40 @@ def nothing_to_score(dataset: Dataset) -> DarkpyError:
     return DarkpyError(f"{dataset.title}: has no boxes to score against")
 
 
-def score_objects(
-    findings: Findings, metric: str, observers: Sequence[Callable[[ImageFindings], None]] = ()
-) -> Precision:
+def outcomes_by(metric: str, truth: Boxes, found: Boxes) -> Outcomes:
+    """[IoU threshold, detection]. The first threshold is 0.5."""
+    return coco.coco_outcomes(truth, found) if metric == "coco" else voc_outcomes(truth, found)[None]
+
+
+def score_objects(findings: Findings, metric: str, observers: Sequence[Callable[[ImageFindings], None]] = ()) -> Scores:
     """`observers` see each image as it passes."""
     if not has_truths(findings.dataset):
         raise nothing_to_score(findings.dataset)
     names = findings.names
-    match = coco.coco_outcomes if metric == "coco" else voc_outcomes
+    sweep = ThresholdSweep(len(names))
     with closing(Ranking(len(names), thresholds=len(coco.IOU_THRESHOLDS) if metric == "coco" else 1)) as ranking:
         for image in findings:
-            ranking.add(image.truth, image.found, match(image.truth, image.found))
+            outcomes = outcomes_by(metric, image.truth, image.found)
+            ranking.add(image.truth, image.found, outcomes)
+            sweep.add(image.found, outcomes[0])
             for observe in observers:
                 observe(image)
         curves = ranking.curves()
     at_half = curves[0]
     # [threshold, class]
     precisions = np.array([[curve.average_precision(RECALLS[metric]) for curve in own.values()] for own in curves])
-    return Precision(
+    truths = {class_id: curve.truths for class_id, curve in at_half.items()}
+    best_threshold, points = sweep.best(truths, lowest=findings.threshold)
+    return Scores(
         metric,
         map=float(precisions.mean()),
         ap50=float(precisions[0].mean()),
         classes={names[class_id]: float(own.mean()) for class_id, own in zip(at_half, precisions.T, strict=True)},
+        best_threshold=best_threshold,
+        precision=fmean(point.precision for point in points.values()),
+        recall=fmean(point.recall for point in points.values()),
+        f1=fmean(point.f1 for point in points.values()),
+        by_class={names[class_id]: point for class_id, point in points.items()},
         curves={names[class_id]: curve for class_id, curve in at_half.items()},
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,8 @@ from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike, files_in
 
 Pixels = NDArray[np.uint8]
-ImageLike = PathLike | Image.Image | Pixels
+Encoded = bytes | bytearray | memoryview  # the content of an image file
+ImageLike = PathLike | Encoded | Image.Image | Pixels
 
 NOT_PHOTOS = {"BUFR", "CUR", "EPS", "GRIB", "HDF5", "ICNS", "ICO", "MPEG", "WMF"}  # among Pillow's formats
 MAX_PIXELS = 150_000_000
@@ -81,17 +82,26 @@ def _check_size(what: PathLike, width: int, height: int) -> None:
         raise DarkpyError(f"{what}: {width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
 
 
+def _title(source: PathLike | Encoded) -> PathLike:
+    return "the bytes" if isinstance(source, Encoded) else source
+
+
+def _content(source: PathLike | Encoded) -> BinaryIO:
+    return io.BytesIO(source) if isinstance(source, Encoded) else open(source, "rb")
+
+
 @contextmanager
-def _opened(path: PathLike) -> Iterator[Image.Image]:
+def _opened(source: PathLike | Encoded) -> Iterator[Image.Image]:
+    what = _title(source)
     try:
         # Given a path, Pillow maps raw files into memory, and then misreads a rotated TIFF.
-        with open(path, "rb") as file, Image.open(file) as image:
-            _check_size(path, image.width, image.height)
+        with _content(source) as file, Image.open(file) as image:
+            _check_size(what, image.width, image.height)
             yield image
     except UnidentifiedImageError as error:
-        raise DarkpyError(f"{path}: not an image") from error
+        raise DarkpyError(f"{what}: not an image") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DarkpyError(f"{path}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
+        raise DarkpyError(f"{what}: cannot read the image: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _orientation(image: Image.Image) -> int:
@@ -127,7 +137,8 @@ def read_size(path: PathLike) -> ImageSize:
     return ImageSize(width, height, rotated=orientation != 1)
 
 
-def read_image(source: ImageLike, channels: int = 3) -> Pixels:
+def read_image(source: ImageLike, channels: int = 3, bgr: bool = False) -> Pixels:
+    """`bgr` says that an array is in OpenCV's order. The other kinds of image know their own."""
     if channels not in MODES:
         raise DarkpyError(f"images have 1 or 3 channels, but the network takes {channels}: use forward()")
     if isinstance(source, np.ndarray):
@@ -139,16 +150,28 @@ def read_image(source: ImageLike, channels: int = 3) -> Pixels:
         ):
             raise DarkpyError(f"an image array is uint8 [height, width, 3], not {source.dtype} {list(source.shape)}")
         _check_size("the array", source.shape[1], source.shape[0])
+        if bgr and source.shape[2:] in [(3,), (4,)]:
+            source = _swap_red_and_blue(source)
         if source.shape[2:] == (channels,):
             return np.ascontiguousarray(source)
         source = Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
     if isinstance(source, Image.Image):
         _check_size("the image", source.width, source.height)
         return _upright_pixels(source.copy(), channels, "the image")
-    if not isinstance(source, str) and not hasattr(source, "__fspath__"):
-        raise DarkpyError(f"an image is a path, a PIL image or a uint8 array, not {type(source).__name__}")
+    if not isinstance(source, str | os.PathLike | Encoded):
+        raise DarkpyError(
+            f"an image is a path, a file's bytes, a PIL image or a uint8 array, not {type(source).__name__}"
+        )
     with _opened(source) as image:
-        return _upright_pixels(_decoded(image, source), channels, source)
+        return _upright_pixels(_decoded(image, source), channels, _title(source))
+
+
+def _swap_red_and_blue(pixels: Pixels) -> Pixels:
+    """A plane at a time, which is several times as fast as copying a reversed view."""
+    swapped = pixels.copy()
+    swapped[..., 0] = pixels[..., 2]
+    swapped[..., 2] = pixels[..., 0]
+    return swapped
 
 
 def read_reduced(path: PathLike, channels: int, factor: int) -> Pixels:
@@ -162,14 +185,15 @@ def read_reduced(path: PathLike, channels: int, factor: int) -> Pixels:
     return read_image(Image.fromarray(pixels[..., 0] if channels == 1 else pixels).reduce(factor), channels)
 
 
-def _decoded(image: Image.Image, path: PathLike) -> Image.Image:
+def _decoded(image: Image.Image, source: PathLike | Encoded) -> Image.Image:
     """A JPEG may lack its end marker. Its pixels are all there if filler before an added marker changes none."""
     try:
         image.load()
     except OSError:
         if image.format != "JPEG":
             raise
-        content = Path(path).read_bytes().removesuffix(JPEG_END[:1])
+        with _content(source) as file:
+            content = file.read().removesuffix(JPEG_END[:1])
         image = Image.open(io.BytesIO(content + JPEG_END))
         if image.tobytes() != Image.open(io.BytesIO(content + bytes(range(0x55, 0xFF)) + JPEG_END)).tobytes():
             raise

@@ -1,18 +1,24 @@
-"""Video files and cameras, through PyAV."""
+"""Video files, cameras and streams, through PyAV."""
 
+import errno
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from darkpy.errors import DarkpyError
-from darkpy.formats.files import replacing
+from darkpy.errors import DarkpyError, require, suggestion
+from darkpy.formats.files import PathLike, replacing
 from darkpy.formats.images import Pixels
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".ts", ".mts", ".ogv"}
+SCHEMES = ("http", "https", "rtmp", "rtmps", "rtsp", "rtsps", "tcp", "udp")
+STREAM_TIMEOUT = 15  # seconds without data
 TICK = Fraction(1, 90_000)  # of a second, in what we write
 DURATION_SLACK = 0.25  # seconds; a whole file's header and packets may differ by this and a frame
 MOST_READ_ERRORS = 100  # in a row; a camera that is unplugged gives them without end
@@ -24,35 +30,84 @@ class Frame(NamedTuple):
     pixel_aspect: Fraction = Fraction(1)  # a pixel's width over its height, as it is shown
 
 
-def is_camera(path: Path) -> bool:
-    return str(path).startswith("/dev/video")
+class BadVideo(DarkpyError):
+    """A video cannot be read, or not all of it. Others may still be."""
 
 
-def is_video(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or is_camera(path)
+@dataclass(frozen=True)
+class Stream:
+    """A video on the network. It prints without the password and the query of its URL, which may be secret."""
+
+    url: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)
+
+    @property
+    def stem(self) -> str:
+        return re.sub(r"[^\w-]", "_", Path(str(self)).stem)[:100]
+
+
+VideoSource = Path | Stream
+
+
+def parse_source(given: PathLike | int) -> Path | Stream:
+    """A URL is a stream, a number is a camera, and anything else a path."""
+    if isinstance(given, int):
+        return Path(f"/dev/video{given}")
+    if not isinstance(given, str | os.PathLike):
+        raise DarkpyError(f"a video is a path, a URL or a camera's number, not {type(given).__name__}")
+    if isinstance(given, str) and (url := re.match(r"(\w+)://", given)):
+        if url[1] not in SCHEMES:
+            raise DarkpyError(f"{Stream(given)}: unknown kind of stream. {suggestion(url[1], SCHEMES)}")
+        return Stream(given)
+    return Path(given)
+
+
+def is_camera(source: VideoSource) -> bool:
+    return str(source).startswith("/dev/video")
+
+
+def is_live(source: VideoSource) -> bool:
+    return isinstance(source, Stream) or is_camera(source)
+
+
+def is_video(source: VideoSource) -> bool:
+    return isinstance(source, Stream) or source.suffix.lower() in SUFFIXES or is_camera(source)
 
 
 @contextmanager
-def _explained(path: Path, action: str) -> Iterator[None]:
+def _explained(source: VideoSource, action: str, kind: type[DarkpyError] = DarkpyError) -> Iterator[None]:
     import av
 
     try:
         yield
     except av.FFmpegError as error:
-        raise DarkpyError(f"{path}: cannot {action} the video: {error.strerror}") from error
+        reason = f"no answer for {STREAM_TIMEOUT} seconds" if isinstance(error, av.ExitError) else error.strerror
+        raise kind(f"{source}: cannot {action} the video: {reason}") from None  # FFmpeg's error has the whole URL
 
 
 class Video:
     """`frames` goes on past damage. Once it has ended, `damage` says what was wrong, if anything."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, source: VideoSource, container: Any) -> None:
+        self.source = source
         self._container = container
         self._stream = container.streams.video[0]
-        self.length: int = self._stream.frames  # 0 where it is not known
         self.rate = Fraction(self._stream.average_rate or self._stream.guessed_rate or 25)
+        # Matroska and MPEG-TS give a duration but no count, and a live source gives neither.
+        self.length: int | None = self._stream.frames or round(self._stated_seconds * self.rate) or None
         self.frames = self._frames()
         self._bad_places = 0
         self._cut = ""
+
+    @property
+    def _stated_seconds(self) -> float:
+        import av
+
+        if self._container.format.name == "avi":  # whose duration FFmpeg shortens to suit the file's size
+            return float(self._stream.frames * self._stream.time_base)
+        return float((self._container.duration or 0) / av.time_base)
 
     @property
     def damage(self) -> str:
@@ -64,9 +119,10 @@ class Video:
         return ", and ".join(found)
 
     def _packets(self) -> Iterator[Any]:
-        """Of all streams. It ends with an empty one for each, which drains its decoder."""
+        """Of all streams. It ends with an empty one, which drains the decoder."""
         import av
 
+        has_no_length = isinstance(self.source, Stream) and (self._container.size or 0) <= 0
         failures = 0
         while failures < MOST_READ_ERRORS:
             try:
@@ -74,9 +130,18 @@ class Video:
                     failures = 0
                     yield packet
                 return
-            except av.FFmpegError:
+            except av.ExitError:
+                self._cut = f"sent nothing for {STREAM_TIMEOUT} seconds"
+                break
+            except av.FFmpegError as error:
+                if has_no_length and error.errno == errno.EIO:  # how FFmpeg says that the server has hung up
+                    break
                 self._bad_places += 0 if failures else 1
                 failures += 1
+        last = av.Packet()
+        last.stream = self._stream
+        last.time_base = self._stream.time_base
+        yield last
 
     def _decoded(self) -> Iterator[Any]:
         import av
@@ -98,9 +163,7 @@ class Video:
             yield from frames
 
         # A file that is cut between packets gives no error. Only its header shows that more should follow.
-        stated = (self._container.duration or 0) / av.time_base
-        if self._container.format.name == "avi":  # whose duration FFmpeg shortens to suit the file's size
-            stated = float(self.length * self._stream.time_base)
+        stated = self._stated_seconds
         if end < stated - DURATION_SLACK - 1 / self.rate:
             self._cut = f"is cut short, at {end:.1f} of its {stated:.1f} seconds"
 
@@ -134,16 +197,20 @@ def _as_shown(frame: Frame, display_matrix: bytes) -> Frame:
 
 
 @contextmanager
-def read_video(path: Path) -> Iterator[Video]:
+def read_video(source: VideoSource) -> Iterator[Video]:
+    require("av", "Video")
     import av
 
-    with _explained(path, "read"):
-        # An absolute path, so that a name with a colon is not taken for a protocol.
-        container = av.open(str(path.absolute()), format="v4l2" if is_camera(path) else None)
+    with _explained(source, "read", BadVideo):
+        if isinstance(source, Stream):
+            container = av.open(source.url, timeout=STREAM_TIMEOUT)
+        else:
+            # An absolute path, so that a name with a colon is not taken for a protocol.
+            container = av.open(str(source.absolute()), format="v4l2" if is_camera(source) else None)
     with container:
         if not container.streams.video:
-            raise DarkpyError(f"{path}: holds no video")
-        yield Video(container)
+            raise BadVideo(f"{source}: holds no video")
+        yield Video(source, container)
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """Detections as a Darknet label file, to correct by hand and train on."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from darkpy.formats.files import explained, write_text
+from darkpy.errors import DarkpyError, log
+from darkpy.formats.files import explained, make_folder, write_text
+from darkpy.formats.names import read_names
 from darkpy.runtime.results import Detection
 
 
@@ -11,6 +14,33 @@ def label_path(image: Path) -> Path:
     """Beside the image, or in VOC's layout in labels/ beside JPEGImages/."""
     folders = ["labels" if name == "JPEGImages" else name for name in image.parent.parts]
     return Path(*folders, f"{image.stem}.txt")
+
+
+def prepare_label_folder(folder: Path, images: list[Path], names: list[str], overwrite: bool) -> dict[Path, Path]:
+    """Writes classes.txt, and gives the label file to write for each image. Subfolders mirror those of the images.
+
+    A file that is there may have been made or corrected by hand, so without `overwrite` its image is left out.
+    """
+    shared = os.path.commonpath([os.path.dirname(os.path.abspath(image)) for image in images])
+    class_list = folder / "classes.txt"
+    owners: dict[Path, Path | str] = {class_list: "the class names"}
+    files = {}
+    for image in images:
+        file = folder / Path(os.path.relpath(image, shared)).with_suffix(".txt")
+        if file in owners:
+            raise DarkpyError(f"{file}: would be the file of both {owners[file]} and {image}. Rename that image.")
+        owners[file] = image
+        if overwrite or not os.path.lexists(file):
+            files[image] = file
+
+    if overwrite or not class_list.exists():
+        make_folder(folder)
+        write_text(class_list, "".join(f"{name}\n" for name in names))
+    elif read_names(class_list) != names:
+        raise DarkpyError(f"{class_list}: lists other classes than the network's. Choose another --out.")
+    if kept := len(images) - len(files):
+        log.warning(f"{kept} of the label files in {folder} exist, and are kept. --overwrite replaces them.")
+    return files
 
 
 def relative_box(detection: Detection, width: int, height: int) -> tuple[float, float, float, float]:
@@ -26,5 +56,5 @@ def write_labels(path: Path, detections: Iterable[Detection], width: int, height
         box = relative_box(detection, width, height)
         lines.setdefault(box, f"{detection.class_id} {' '.join(f'{value:.4f}' for value in box)}\n")
     with explained(path, "write"):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, "".join(lines.values()))

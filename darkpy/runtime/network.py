@@ -1,7 +1,8 @@
 """A network with its weights on a device, and inference."""
 
+import math
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property, lru_cache, partial
 from itertools import islice
@@ -15,8 +16,9 @@ from darkpy.backends.cuda import CudaDevice
 from darkpy.backends.device import Device, Floats, Tensor
 from darkpy.errors import DarkpyError, suggestion
 from darkpy.formats.files import PathLike
-from darkpy.formats.images import ImageLike, read_image
+from darkpy.formats.images import Encoded, ImageLike, Pixels, read_image
 from darkpy.formats.names import default_names
+from darkpy.formats.video import parse_source
 from darkpy.formats.weights import Header
 from darkpy.graph import footprint
 from darkpy.graph.architecture import Architecture
@@ -32,13 +34,16 @@ from darkpy.ops.transpose import transpose
 from darkpy.runtime import preprocessing
 from darkpy.runtime.arrays import Array, ImageList
 from darkpy.runtime.finite import blame, is_finite
+from darkpy.runtime.image_refs import RecentImages
 from darkpy.runtime.pipeline import Pipeline
 from darkpy.runtime.prefetch import prefetched
 from darkpy.runtime.results import Detection, Detections, Prediction
+from darkpy.runtime.video import VideoDetections
 from darkpy.runtime.weights_file import WeightsFile, save_layers
 
 ArrayT = TypeVar("ArrayT", bound=Array)
 Result = TypeVar("Result")
+Classes = str | int | Iterable[str | int]  # by name or by id
 
 CONV_CHOICES = ("auto", "im2col")
 
@@ -102,12 +107,13 @@ class Network:
         self.selector = selector
         self.lock = self.backend.lock
         self.watchers: list[Watcher] = []  # while there are any, layers run unfused and each is shown to them
+        self._recent_images = RecentImages()
         self._pipeline = lru_cache(footprint.KEPT_PLANS)(
             partial(_new_pipeline, self.architecture, self.backend, selector)
         )
 
     def __getstate__(self) -> tuple[dict[str, Any], str]:
-        local = ("selector", "lock", "watchers", "_pipeline", "inference_batch")
+        local = ("selector", "lock", "watchers", "_recent_images", "_pipeline", "inference_batch")
         conv = "im2col" if type(self.selector) is ConvSelector else "auto"
         return {name: value for name, value in self.__dict__.items() if name not in local}, conv
 
@@ -170,10 +176,10 @@ class Network:
             )
         return self.backend.borrow(cast(Floats, x).astype(np.float32, copy=False))
 
-    def fit(self, image: ImageLike) -> Piece:
+    def fit(self, image: ImageLike, bgr: bool = False) -> Piece:
         """How the network sees an image: a detector all of it, a classifier its middle."""
         shape = self.architecture.input_shape
-        pixels = read_image(image, shape.channels)
+        pixels = read_image(image, shape.channels, bgr)
         if self.is_detector:
             return preprocessing.whole(pixels, shape, self.letterbox)
         return preprocessing.centred(pixels, shape)
@@ -217,42 +223,107 @@ class Network:
             raise DarkpyError(f"thresh and nms lie between 0 and 1, not at {thresh} and {nms}")
         return NmsLimits(thresh, nms, head.distance_power)
 
+    def class_ids(self, classes: Classes) -> list[int]:
+        """Of classes given by name or by id."""
+        ids = []
+        for kind in classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]:
+            if isinstance(kind, str):
+                if kind not in self.names:
+                    raise DarkpyError(f"{kind} is not one of the network's classes. {suggestion(kind, self.names)}")
+                ids += [class_id for class_id, name in enumerate(self.names) if name == kind]
+            elif np.ndim(kind) or kind not in range(self.architecture.classes):
+                raise DarkpyError(f"the class is {kind}, but the range is 0 to {self.architecture.classes - 1}")
+            else:
+                ids.append(int(kind))
+        return ids
+
     @overload
     def detect(  # type: ignore[overload-overlap]  # a str is a sequence too
-        self, image: ImageLike, thresh: float | None = None, nms: float | None = None
+        self,
+        image: ImageLike,
+        thresh: float | None = None,
+        nms: float | None = None,
+        *,
+        classes: Classes | None = None,
+        bgr: bool = False,
     ) -> Detections: ...
     @overload
-    def detect(self, image: ImageList, thresh: float | None = None, nms: float | None = None) -> list[Detections]: ...
+    def detect(
+        self,
+        image: ImageList,
+        thresh: float | None = None,
+        nms: float | None = None,
+        *,
+        classes: Classes | None = None,
+        bgr: bool = False,
+    ) -> list[Detections]: ...
 
     def detect(
-        self, image: ImageLike | ImageList, thresh: float | None = None, nms: float | None = None
+        self,
+        image: ImageLike | ImageList,
+        thresh: float | None = None,
+        nms: float | None = None,
+        *,
+        classes: Classes | None = None,
+        bgr: bool = False,
     ) -> Detections | list[Detections]:
-        """The objects in a path, PIL image or uint8 RGB array [H, W, 3], best first. A list gives a list for each.
+        """The objects in an image, best first. A list of images gives a list for each.
+
+        An image is a path, a file's bytes, a PIL image or a uint8 array [H, W, 3]: RGB, or with `bgr` as in OpenCV.
+        `classes` keeps only those names or ids.
 
         A box is kept for each class whose score is above `thresh`, unless it overlaps a better box of that class
         with an IoU above `nms`. They default to 0.2 and 0.4 for [detection], and to 0.25 and 0.45 for later heads.
         """
         limits = self.limits(thresh, nms)
+        wanted = None if classes is None else self.class_ids(classes)
 
-        def find(pipeline: Pipeline, pieces: list[Piece]) -> list[Detections]:
+        def find(pipeline: Pipeline, pieces: list[Piece], sources: Sequence[ImageLike]) -> list[Detections]:
             found = pipeline.run(pieces, limits, self.watchers)
             if self.checks_finite and any(raw.best_score > BROKEN_SCORE for raw in found):
                 blame(pipeline.plan, self.watchers)
-            return list(map(self._detections, found, pieces))
+            results = [self._detections(raw, piece, wanted) for raw, piece in zip(found, pieces, strict=True)]
+            for result, piece, source in zip(results, pieces, sources, strict=True):
+                result.image_ref = self._recent_images.refer_to(source, math.prod(piece.pixels.shape), bgr)
+            return results
 
-        return self._infer(image, find)
+        with self.lock:
+            self._recent_images.release_oldest()
+            return self._infer(image, find, bgr)
+
+    def detect_video(
+        self,
+        source: PathLike | int,
+        thresh: float | None = None,
+        nms: float | None = None,
+        *,
+        classes: Classes | None = None,
+    ) -> VideoDetections:
+        """An iterator over the detections in each frame of a file, a stream's URL, or a camera by path or number.
+
+        Frames are decoded as they are asked for, a batch ahead. Damage raises an error after the last that can be read.
+        """
+        self.limits(thresh, nms)
+        wanted = None if classes is None else self.class_ids(classes)
+
+        def detect(frames: list[Pixels]) -> list[Detections]:
+            return self.detect(frames, thresh, nms, classes=wanted)
+
+        return VideoDetections(parse_source(source), detect, self.inference_batch)
 
     @overload
-    def classify(self, image: ImageLike, top: int = 5) -> list[Prediction]: ...  # type: ignore[overload-overlap]
+    def classify(self, image: ImageLike, top: int = 5, *, bgr: bool = False) -> list[Prediction]: ...  # type: ignore[overload-overlap]
     @overload
-    def classify(self, image: ImageList, top: int = 5) -> list[list[Prediction]]: ...
+    def classify(self, image: ImageList, top: int = 5, *, bgr: bool = False) -> list[list[Prediction]]: ...
 
-    def classify(self, image: ImageLike | ImageList, top: int = 5) -> list[Prediction] | list[list[Prediction]]:
+    def classify(
+        self, image: ImageLike | ImageList, top: int = 5, *, bgr: bool = False
+    ) -> list[Prediction] | list[list[Prediction]]:
         """The likeliest classes for the middle of an image. A list gives a list for each."""
         if self.is_detector or self.layers[-1].output_shape.pixels > 1:
             raise DarkpyError(f"{self.architecture.path} is not a classifier: use detect() or forward()")
 
-        def rank(pipeline: Pipeline, pieces: list[Piece]) -> list[list[Prediction]]:
+        def rank(pipeline: Pipeline, pieces: list[Piece], _: Sequence[ImageLike]) -> list[list[Prediction]]:
             pipeline.run(pieces, limits=None, watchers=self.watchers)
             plan = pipeline.plan
             rows = self.backend.download(plan.outputs[0]).reshape(plan.batch, -1)
@@ -263,29 +334,32 @@ class Network:
                 [Prediction(i, self.names[i], float(row[i])) for i in ids] for row, ids in zip(rows, best, strict=True)
             ]
 
-        return self._infer(image, rank)
+        return self._infer(image, rank, bgr)
 
     def _infer(
-        self, image: ImageLike | ImageList, infer: Callable[[Pipeline, list[Piece]], list[Result]]
+        self,
+        image: ImageLike | ImageList,
+        infer: Callable[[Pipeline, list[Piece], Sequence[ImageLike]], list[Result]],
+        bgr: bool,
     ) -> Result | list[Result]:
         sources: Sequence[ImageLike] = image if isinstance(image, list | tuple) else [cast(ImageLike, image)]
         results: list[Result] = []
-        with self.lock, closing(self._fitted(sources)) as fitted:
-            for _, pipeline in self._batches(len(sources)):
-                results += infer(pipeline, list(islice(fitted, pipeline.plan.batch)))
+        with self.lock, closing(self._fitted(sources, bgr)) as fitted:
+            for batch, pipeline in self._batches(len(sources)):
+                results += infer(pipeline, list(islice(fitted, pipeline.plan.batch)), sources[batch])
         return results if isinstance(image, list | tuple) else results[0]
 
-    def _fitted(self, sources: Sequence[ImageLike]) -> Generator[Piece, None, None]:
+    def _fitted(self, sources: Sequence[ImageLike], bgr: bool) -> Generator[Piece, None, None]:
         """Where it pays, threads decode and upload ahead. A PIL image is not safe for threads."""
 
         def staged(source: ImageLike) -> Piece:
-            return self.fit(source).staged(self.backend)
+            return self.fit(source, bgr).staged(self.backend)
 
-        files = sum(isinstance(source, str | os.PathLike) for source in sources)
+        files = sum(isinstance(source, str | os.PathLike | Encoded) for source in sources)
         pays = files > 1 or len(sources) > self.inference_batch
         if pays and not any(isinstance(source, Image.Image) for source in sources):
             return prefetched(staged, sources, ahead=2 * self.inference_batch)
-        return (self.fit(source) for source in sources)
+        return (self.fit(source, bgr) for source in sources)
 
     def _batches(self, count: int) -> Iterator[tuple[slice, Pipeline]]:
         """Any number of images, as runs that each fit one pass."""
@@ -293,10 +367,13 @@ class Network:
             batch = min(self.inference_batch, count - first)
             yield slice(first, first + batch), self._pipeline(batch, fuse=not self.watchers)
 
-    def _detections(self, raw: RawDetections, piece: Piece) -> Detections:
+    def _detections(self, raw: RawDetections, piece: Piece, wanted: list[int] | None) -> Detections:
         height, width, _ = piece.pixels.shape
         shape = self.architecture.input_shape
         classes, boxes, scores, best = raw
+        if wanted is not None:
+            kept = np.isin(classes, wanted)
+            classes, boxes, scores = classes[kept], boxes[kept], scores[kept]
         # Like correct_yolo_boxes, this takes a letterbox to be exactly centred, though its offset was rounded down.
         share = np.array([piece.patch.width / shape.width, piece.patch.height / shape.height])
         centres = (boxes[:, :2] - 0.5) / share + 0.5

@@ -27,13 +27,6 @@ class DataReport:
         last = max((sample.classes.max(initial=-1) for dataset in datasets for sample in dataset.samples), default=-1)
         return [str(class_id) for class_id in range(last + 1)]
 
-    def as_record(self) -> dict[str, object]:
-        splits = {
-            name: {"images": len(dataset.samples), "boxes": sum(len(sample.classes) for sample in dataset.samples)}
-            for name, dataset in self.splits.items()
-        }
-        return {"classes": self.classes, "splits": splits, "problems": self.problems, "notices": self.notices}
-
 
 def report_on(data: Path, architecture: Architecture | None, split: str | None) -> DataReport:
     report = DataReport()

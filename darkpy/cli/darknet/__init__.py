@@ -82,6 +82,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     args.image = None
     for word, value in zip(wanted, given, strict=False):
         setattr(args, word.strip("[]"), Path(value))
+    args.video = given[-1] if args.image else None  # as typed, since a URL is no path
 
     if args.device is None:
         args.device = _device(args)

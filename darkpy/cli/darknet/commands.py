@@ -10,15 +10,16 @@ from typing import Any
 
 from darkpy.api.model import Model, load
 from darkpy.cli.anchors import anchors
-from darkpy.cli.options import refuse_overwriting
 from darkpy.cli.terminal import say, show
 from darkpy.cli.video import play
 from darkpy.data.sources import open_source
 from darkpy.distributed.ranks import Stopped
-from darkpy.errors import DarkpyError, require
+from darkpy.errors import DarkpyError
 from darkpy.evaluation.classes import take_names
 from darkpy.formats.files import write_text
 from darkpy.formats.images import Pixels, read_image
+from darkpy.formats.overwriting import refuse_overwriting
+from darkpy.formats.video import parse_source
 from darkpy.graph.architecture import Architecture
 from darkpy.runtime.drawing import draw_detections, save_picture
 from darkpy.runtime.label_writer import label_path, relative_box, write_labels
@@ -121,10 +122,9 @@ def predict(args: Namespace) -> int:
 
 
 def demo(args: Namespace) -> None:
-    require("av", "Video")
-    source = args.image or Path(f"/dev/video{args.c or 0}")
-    refuse_overwriting(args.out_filename, source, args.data, args.cfg, args.weights)
-    play(network_for(args), source, args.out_filename, args.thresh, None, as_json=True)
+    source = parse_source(args.video or args.c or 0)
+    refuse_overwriting(args.out_filename, args.image, args.data, args.cfg, args.weights)
+    play(network_for(args), source, args.out_filename, thresh=args.thresh, as_json=True)
 
 
 def calc_anchors(args: Namespace) -> None:
