@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from darkpy.api.fetch import fetch as fetch
     from darkpy.api.model import Model as Model
     from darkpy.api.model import load as load
+    from darkpy.api.trainer import Trainer as Trainer
     from darkpy.api.training import train as train
     from darkpy.debug.compare import compare as compare
     from darkpy.debug.trace import Trace as Trace
@@ -45,6 +46,7 @@ _HOMES = {
     "load": "api.model",
     "Detection": "runtime.results",
     "Prediction": "runtime.results",
+    "Trainer": "api.trainer",
     "train": "api.training",
 }
 __all__ = [
@@ -60,6 +62,7 @@ __all__ = [
     "Prediction",
     "Scores",
     "Trace",
+    "Trainer",
     "check",
     "compare",
     "fetch",

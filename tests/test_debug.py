@@ -51,6 +51,15 @@ def edit(net, index, name, change):
     net.layers[index].params[name] = values
 
 
+@pytest.mark.parametrize("ending", ["[softmax] [cost]", "[cost]", "[dropout]"])
+def test_a_fused_trace_has_a_last_layer_that_inference_skips(picture, ending):
+    net = seeded(device_named("cpu"), f"[net] width=8 height=6 channels=3 [conv] filters=4 activation=leaky {ending}")
+    got = net.trace(picture, fused=True)[-1]
+    want = net.trace(picture)[-1]
+    assert (got.index, got.kind, got.output.shape) == (want.index, want.kind, want.output.shape)
+    assert_close(got.output, want.output)
+
+
 @BOTH
 def test_a_trace_gives_the_outputs_of_forward_and_changes_nothing(device, rng, text):
     net = seeded(device, text)

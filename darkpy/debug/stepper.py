@@ -2,30 +2,22 @@
 
 from collections.abc import Callable, Collection
 from functools import cache
-from typing import Any, TypeGuard, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from darkpy.backends.device import Tensor
 from darkpy.debug.explain import Candidates, HeadGrid
+from darkpy.debug.inputs import Inputs, TraceInput
 from darkpy.debug.trace import LayerTrace, Trace
-from darkpy.debug.truth import Truth, encode_truth
+from darkpy.debug.truth import Truth
 from darkpy.debug.values import Values, chosen, fetch, put
 from darkpy.errors import DarkpyError
-from darkpy.formats.images import ImageLike
 from darkpy.graph.plan import Plan, TrainingPlan
 from darkpy.graph.steps import INPUT, Event, Step
 from darkpy.layers.detector import candidates
-from darkpy.ops.resize import Piece, sample_images
-from darkpy.runtime.arrays import Array, ImageList
 from darkpy.runtime.network import Network
-
-TraceInput = ImageLike | ImageList | Array  # one image, several, or a batch as `forward` takes it
-
-
-def _is_batch(x: TraceInput) -> TypeGuard[Array]:
-    return getattr(x, "ndim", 0) == 4
 
 
 class Stepper:
@@ -43,18 +35,10 @@ class Stepper:
         self._has_truth = truth is not None
         self._done = 0
 
-        pieces: list[Piece | None]
+        inputs = Inputs(network, x)
         with network.lock:
-            if _is_batch(x):
-                self.plan = self._make_plan(len(x), fused)
-                self.plan.set_input(network.borrow_input(x))
-                pieces = [None] * len(x)
-            else:
-                images = x if isinstance(x, list | tuple) else [cast(ImageLike, x)]
-                self.plan = self._make_plan(len(images), fused)
-                fitted = [network.fit(image) for image in images]
-                sample_images(self.device, [[piece] for piece in fitted], self.plan.input)
-                pieces = list(fitted)
+            self.plan = self._make_plan(inputs.count, fused)
+            inputs.write_to(self.plan)
             self.device.wait()  # after which the caller may change x
 
         context = self.plan.training
@@ -63,12 +47,9 @@ class Stepper:
             context.rolling_weight = 0
             self.device.write(np.array([0, min(network.header.seen, 2**62)], np.int64), context.clock)
             if truth is not None:
-                single = not _is_batch(x) and not isinstance(x, list | tuple)
-                self.device.write(encode_truth(network, truth, pieces, single), context.truth)
+                self.device.write(inputs.encode(truth), context.truth)
 
     def _make_plan(self, batch: int, fused: bool) -> Plan:
-        if not batch:
-            raise DarkpyError("a trace needs at least one image")
         network = self.network
         if fused:
             return Plan(network.architecture, self.device, network.selector, batch, keep=True)
@@ -111,6 +92,10 @@ class Stepper:
             self._advance(len(plan.steps))
             layers = {s.stores: self._record(s, value) for s in plan.steps if s.stores is not None and s.stores in kept}
             outputs = [value(plan.places[layer.index]) for layer in network.architecture.outputs]
+            last = network.layers[-1]
+            if last.index in kept and last.index not in layers:  # it is idle in inference, so fusion gave it no step
+                y = value(plan.places[last.index])
+                layers[last.index] = LayerTrace(last.index, last.section.kind, last.section.where(), input=y, output=y)
             flat = [y.reshape(plan.batch, -1).view(Values) for y in outputs] if network.architecture.heads else outputs
             trace = Trace(len(network.layers), layers, value(INPUT), tuple(flat))
             if isinstance(plan, TrainingPlan) and self._has_truth:

@@ -86,6 +86,14 @@ class Architecture:
             layer.params = original.params
         return other
 
+    def with_cost(self) -> "Architecture":
+        """The same layers and then a [cost], which gives a network without a head somewhere for gradients to enter."""
+        last = self.layers[-1]
+        other = copy.copy(self)
+        cost = Cost(Section("cost", self.path, last.section.line), last.index + 1, last.output_shape)
+        other._adopt([*self.layers, cost])
+        return other
+
     def _size_that_fits(self) -> str:
         height, width, channels = self.input_shape
         for step in (32, 64, 128):

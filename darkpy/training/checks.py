@@ -20,6 +20,23 @@ def divisors(number: int) -> list[int]:
     return [d for d in range(1, min(number, 1 << 16) + 1) if number % d == 0]
 
 
+def require_trainable(architecture: Architecture) -> None:
+    architecture.require_loss(for_a_run=True)
+    if architecture.first_learner == len(architecture.layers):
+        raise DarkpyError(
+            f"{architecture.path}: no layer with weights comes after stopbackward, so nothing would learn"
+        )
+
+
+def _normalized(architecture: Architecture) -> list[Weighted]:
+    return [layer for layer in architecture.layers if isinstance(layer, Weighted) and layer.batch_normalize]
+
+
+def normalizes_single_values(architecture: Architecture) -> bool:
+    """Whether a batch norm gets one value a channel from each image, so that one image has no variance."""
+    return any(layer.output_shape.pixels == 1 for layer in _normalized(architecture))
+
+
 def settle_config(
     architecture: Architecture, batch: int | None, subdivisions: int | None, max_batches: int | None
 ) -> TrainingConfig:
@@ -29,11 +46,7 @@ def settle_config(
     for name, value in (("batch", batch), ("subdivisions", subdivisions), ("max-batches", max_batches)):
         if value is not None and not 1 <= value < 2**31:
             raise DarkpyError(f"--{name} must be at least 1 and below 2^31, not {value}")
-    architecture.require_loss(for_a_run=True)
-    if architecture.first_learner == len(architecture.layers):
-        raise DarkpyError(
-            f"{architecture.path}: no layer with weights comes after stopbackward, so nothing would learn"
-        )
+    require_trainable(architecture)
 
     if batch and not subdivisions:  # passes no larger than the cfg's, and never of one image if that can be helped
         most = config.mini_batch if config.mini_batch > 1 else batch
@@ -51,7 +64,7 @@ def settle_config(
 
     if not schedule.max_batches:
         raise net.error("does not say how long to train. Set max_batches, or pass --max-batches.")
-    normalized = [layer for layer in architecture.layers if isinstance(layer, Weighted) and layer.batch_normalize]
+    normalized = _normalized(architecture)
     if normalized and config.batch == 1 and architecture.config.batch > 1:
         raise DarkpyError("batch norm cannot learn from one image. Pass a --batch of 2 or more.")
     if normalized and config.batch == 1:
@@ -59,7 +72,7 @@ def settle_config(
             "is set for testing, with batch=1, and batch norm cannot learn from one image. Pass --batch 64.",
             "batch",
         )
-    if config.mini_batch == 1 and any(layer.output_shape.pixels == 1 for layer in normalized):
+    if config.mini_batch == 1 and normalizes_single_values(architecture):
         raise net.error(
             "leaves one image a pass, whose variance batch norm cannot take. Lower --subdivisions.",
             "subdivisions",
@@ -72,7 +85,7 @@ def share_config(architecture: Architecture, ranks: int) -> TrainingConfig:
     config = architecture.config
     if ranks == 1:
         return config
-    has_batch_norm = any(isinstance(layer, Weighted) and layer.batch_normalize for layer in architecture.layers)
+    has_batch_norm = bool(_normalized(architecture))
     least = 2 if has_batch_norm else 1  # images in a pass
     fewest = divide_up(config.subdivisions, ranks) * ranks  # passes in a step
     passes = next((n for n in range(fewest, config.batch // least + 1, ranks) if config.batch % n == 0), None)

@@ -7,6 +7,7 @@ from darkpy.formats.training_config import TrainingConfig
 from darkpy.graph.plan import Gradients
 from darkpy.layers.base import Layer
 from darkpy.layers.params import PACKED, ROUNDED
+from darkpy.ops.elementwise import scale
 from darkpy.ops.loss_scaling import unscale_gradients
 from darkpy.ops.optimizer import adam_update, sgd_update
 from darkpy.runtime.network import Network
@@ -44,6 +45,15 @@ class Optimizer:
         if not self._keeps_momentum:
             for _, _, state in self.state:
                 self.device.fill(0, state[0])
+
+    def set_config(self, config: TrainingConfig) -> None:
+        """What it keeps are sums over a batch, which must weigh as much in a batch of another size."""
+        ratio = config.batch / self.config.batch
+        factors = [self.device.upload(np.array([factor], np.float32)) for factor in (ratio, ratio, ratio**2)]
+        for _, _, state in self.state:
+            for array, factor in zip(state, factors, strict=False):  # SGD has only the first
+                scale(self.device, array, factor)
+        self.config = config
 
     def set_rate(self, rate: float, step: int) -> None:
         beta1, beta2, _ = self.config.adam or (0, 0, 0)

@@ -1,6 +1,7 @@
 """One training step: `subdivisions` passes whose gradients accumulate, then the optimiser's update."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from darkpy.ops.resize import sample_images
 from darkpy.runtime.network import Network
 from darkpy.training.ema import WeightAverage
 from darkpy.training.optimizer import Optimizer
+from darkpy.training.own_loss import OwnLoss
 from darkpy.training.schedule import learning_rate
 
 
@@ -38,6 +40,11 @@ class StepResult(NamedTuple):
     @property
     def loss(self) -> float:
         return sum(self.terms.values())
+
+    @property
+    def loss_terms(self) -> dict[str, float]:
+        """By the name that a trace has for them."""
+        return self.terms
 
 
 class Stage(NamedTuple):
@@ -124,12 +131,20 @@ class Trainer:
     def _require_plan(self, size: Shape) -> None:
         """random= changes the size, and a hook needs every layer's output."""
         wants_fusion = not self.network.watchers
-        if size != self.plan.architecture.input_shape or wants_fusion != self.plan.fused:
+        batch_changed = self.plan.batch != self.plan.training.mini_batches * self.config.mini_batch
+        if size != self.plan.architecture.input_shape or wants_fusion != self.plan.fused or batch_changed:
             del self.plan, self._stages  # before their successors take as much memory
             self.device.release_cached_memory()
             whole = self.architecture
             with self.network.selector.paused():
                 self._make_plan(whole if size == whole.input_shape else whole.resized(size.width, size.height))
+
+    def set_batch(self, batch: int) -> None:
+        """For the steps to come, each of one pass."""
+        self.config = replace(self.config, batch=batch, subdivisions=1)
+        self.architecture.config = self.config
+        self.optimizer.set_config(self.config)
+        self._update.forget()
 
     def step_on(self, examples: Iterator[Example]) -> StepResult:
         def fill(plan: TrainingPlan) -> None:
@@ -139,12 +154,23 @@ class Trainer:
 
         return self.step(fill, size_at(self.architecture, self.seed, self.steps_done))
 
-    def step(self, fill: Callable[[TrainingPlan], None], size: Shape | None = None) -> StepResult:
-        """`fill` gives the plan its input and truth before each pass. Only the loss comes back from the device."""
+    def step(
+        self,
+        fill: Callable[[TrainingPlan], None],
+        size: Shape | None = None,
+        *,
+        rate: float | None = None,
+        own_loss: OwnLoss | None = None,
+    ) -> StepResult:
+        """`fill` gives the plan its input and truth before each pass. Only the loss comes back from the device.
+
+        `rate` replaces the schedule's, and `own_loss` the heads' loss in a step of one pass.
+        """
         config = self.config
         network = self.network
         step = self.steps_done + 1
-        rate = learning_rate(config.schedule, step, self.seed)
+        if rate is None:
+            rate = learning_rate(config.schedule, step, self.seed)
         with network.lock:
             self._require_plan(size or self.plan.architecture.input_shape)
             plan = self.plan
@@ -156,9 +182,14 @@ class Trainer:
                     stage.replay.forget()
             self.optimizer.set_rate(rate, step)
             self.optimizer.last_frozen = self.architecture.last_frozen(step)
-            loss_terms = self._passes(fill)
-            self._update()
-            self.optimizer.mark_changed()
+            watchers = list(network.watchers)
+            if own_loss:
+                watchers.insert(0, partial(own_loss.watch, plan))
+            try:
+                loss_terms = self._passes(fill, watchers)
+                self._update()
+            finally:  # a pass that the user's code ends has still moved the rolling statistics
+                self.optimizer.mark_changed()
             # Training divides by sqrt(v + 1e-5), so from here on the weights are of the modern era.
             network.use_divisor(old=False)
             network.header = Header(seen=step * config.batch)
@@ -167,16 +198,19 @@ class Trainer:
             self._weights_version = self.architecture.weights_version
             self.average.after_step(step)
             terms = loss_terms()
+        if own_loss:
+            return StepResult(step, rate, {"own": own_loss.value})
         terms = np.sum(self.ranks.gather(terms), axis=0) / config.batch
         if not np.isfinite(terms).all():
             raise Diverged(f"the loss became {terms.sum()} in step {step}, at a rate of {rate:g}. {self._first_bad()}")
-        return StepResult(step, rate, dict(zip(network.architecture.heads[-1].loss_terms, terms.tolist(), strict=True)))
+        return StepResult(step, rate, dict(zip(self.architecture.heads[-1].loss_terms, terms.tolist(), strict=True)))
 
-    def _passes(self, fill: Callable[[TrainingPlan], None]) -> Callable[[], NDArray[np.float64]]:
+    def _passes(
+        self, fill: Callable[[TrainingPlan], None], watchers: Sequence[Watcher]
+    ) -> Callable[[], NDArray[np.float64]]:
         """Launches them all, and gives the function that waits for the loss."""
         device = self.device
         plan = self.plan
-        watchers = self.network.watchers
         sync = self._sync
         for loss in plan.losses:
             device.fill(0, loss)
