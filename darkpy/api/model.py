@@ -19,6 +19,7 @@ from darkpy.formats.files import PathLike
 from darkpy.formats.names import fit_names, names_beside
 from darkpy.formats.overwriting import refuse_overwriting
 from darkpy.graph.architecture import Architecture
+from darkpy.progress import ipython_bar
 from darkpy.runtime.finite import finite_watcher
 from darkpy.runtime.input_size import Size, at_size
 from darkpy.runtime.network import Network, conv_selector
@@ -57,20 +58,23 @@ class Model(Network):
         def progress(done: int) -> None:
             if on_progress:
                 on_progress(done, len(dataset.samples))
+            else:
+                update(done, len(dataset.samples), "images")
 
-        if not self.is_detector:
-            return score_classes(self, dataset, progress, world())
-        return validation.score_detector(
-            self,
-            dataset,
-            progress,
-            metric=metric or dataset.metric,
-            thresh=thresh,
-            nms=nms,
-            results=validation.results_folder(results, catalog),
-            plot=plot,
-            errors=errors,
-        )
+        with ipython_bar() as update:
+            if not self.is_detector:
+                return score_classes(self, dataset, progress, world())
+            return validation.score_detector(
+                self,
+                dataset,
+                progress,
+                metric=metric or dataset.metric,
+                thresh=thresh,
+                nms=nms,
+                results=validation.results_folder(results, catalog),
+                plot=plot,
+                errors=errors,
+            )
 
     def export(self, path: PathLike) -> Path:
         """Writes the network as ONNX, with decoded boxes, and returns the path."""

@@ -6,10 +6,11 @@ from pathlib import Path
 from darkpy.data.dataset import Dataset
 from darkpy.errors import log, suggesting_keywords
 from darkpy.formats.files import PathLike
+from darkpy.progress import ipython_bar
 from darkpy.runtime.network import Network
 from darkpy.training.loop import train_with_report
 from darkpy.training.options import Options
-from darkpy.training.run import Status
+from darkpy.training.status import Status, reporting_to
 
 
 @suggesting_keywords
@@ -68,7 +69,8 @@ def train(
         threads=threads,
         conv=conv,
     )
-    outcome = train_with_report(cfg, weights, options, on_step)
+    with ipython_bar() as update:
+        outcome = train_with_report(cfg, weights, options, on_step or reporting_to(update))
     if outcome.report:
         log.info(outcome.report)
     return outcome.weights

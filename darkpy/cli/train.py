@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,7 @@ from darkpy.cli.terminal import progress_bar, say, show
 from darkpy.distributed.ranks import Stopped
 
 if TYPE_CHECKING:
-    from darkpy.training.run import Status
+    from darkpy.training.status import Status
 
 
 def train(
@@ -73,18 +72,10 @@ def train(
 
 @contextmanager
 def training_progress() -> "Iterator[Callable[[Status], None]]":
-    average = None
-
-    def on_step(status: "Status") -> None:
-        nonlocal average
-        result = status.result
-        left = timedelta(seconds=round(status.seconds_left))
-        average = result.loss if average is None else 0.9 * average + 0.1 * result.loss  # as Darknet smooths it
-        words = f"loss {average:.4f}  rate {result.rate:.2g}  {status.images_per_second:.1f} images/s  {left} left"
-        update(result.step, status.last_step, words)
+    from darkpy.training.status import reporting_to
 
     try:
         with progress_bar() as update:
-            yield on_step
+            yield reporting_to(update)
     except Stopped as stop:  # which Typer would take for a plain Ctrl-C
         raise typer.Exit(stop.exit_status) from None

@@ -37,8 +37,9 @@ from darkpy.training.checkpoints import RunState, save_weights
 from darkpy.training.data_setup import DataSetup, TrainingData
 from darkpy.training.memory import NoRoom
 from darkpy.training.options import Options, find_data
-from darkpy.training.run import Outcome, Run, Status
+from darkpy.training.run import Outcome, Run
 from darkpy.training.run_files import RunFiles
+from darkpy.training.status import Status
 
 SCENES = 4
 MAX_STEPS = 150

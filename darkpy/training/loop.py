@@ -19,8 +19,9 @@ from darkpy.runtime.signals import deferred_signals
 from darkpy.training import demo
 from darkpy.training.history import History
 from darkpy.training.options import Options
-from darkpy.training.run import Outcome, Run, Status
+from darkpy.training.run import Outcome, Run
 from darkpy.training.saver import Saver
+from darkpy.training.status import Status
 from darkpy.training.trainer import Diverged, StepResult
 
 SAVE_SECONDS = 120  # between checkpoints, or longer if saving would take over 2% of the time
@@ -117,7 +118,7 @@ class Loop:
                 self.history.add(result, speed, score)
             if keep_every and state.step % keep_every == 0:
                 self._save_weights(str(state.step))
-            self._report(Status(result, self.last_step, speed, seconds_left, state.batch), signals)
+            self._report(Status(result, self.last_step, speed, seconds_left, state.batch, score), signals)
             if state.step == self.last_step:
                 return
 

@@ -29,15 +29,7 @@ from darkpy.training.memory import NoRoom, check_memory
 from darkpy.training.options import Options, find_data
 from darkpy.training.run_files import RunFiles
 from darkpy.training.schedule import describe_change, shortened
-from darkpy.training.trainer import StepResult, Trainer
-
-
-class Status(NamedTuple):
-    result: StepResult
-    last_step: int
-    images_per_second: float
-    seconds_left: float
-    batch: int
+from darkpy.training.trainer import Trainer
 
 
 class Outcome(NamedTuple):

@@ -28,7 +28,7 @@ from darkpy.runtime.weights_file import WeightsFile
 from darkpy.training.demo import is_wanted as wants_demonstration
 from darkpy.training.loop import train_with_report
 from darkpy.training.options import DarknetLine, Options
-from darkpy.training.run import Status
+from darkpy.training.status import Status
 
 
 def network_for(args: Namespace) -> Model:
