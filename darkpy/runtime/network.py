@@ -378,7 +378,8 @@ class Network:
         share = np.array([piece.patch.width / shape.width, piece.patch.height / shape.height])
         centres = (boxes[:, :2] - 0.5) / share + 0.5
         halves = abs(boxes[:, 2:]) / share / 2
-        corners = np.nan_to_num(np.hstack([centres - halves, centres + halves])).clip(0, 1)
+        corners = np.hstack([centres - halves, centres + halves])
+        corners = np.fmin(np.fmax(corners, 0), 1)  # unlike clip, this also makes NaN 0
         corners = corners * (width, height, width, height)
         found = zip(classes.tolist(), scores.tolist(), corners.tolist(), strict=True)
         result = Detections(Detection(c, self.names[c], score, tuple(box)) for c, score, box in found)
