@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from darkpy.api.fetch import fetch as fetch
     from darkpy.api.model import Model as Model
     from darkpy.api.model import load as load
+    from darkpy.api.new import new as new
     from darkpy.api.trainer import Trainer as Trainer
     from darkpy.api.training import train as train
     from darkpy.debug.compare import compare as compare
@@ -42,6 +43,7 @@ _HOMES = {
     "CustomLayer": "layers.custom",
     "register": "layers.custom",
     "fetch": "api.fetch",
+    "new": "api.new",
     "Model": "api.model",
     "load": "api.model",
     "Detection": "runtime.results",
@@ -67,6 +69,7 @@ __all__ = [
     "compare",
     "fetch",
     "load",
+    "new",
     "register",
     "train",
 ]

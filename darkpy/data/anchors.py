@@ -30,15 +30,28 @@ def anchor_iou(sizes: Sizes, anchors: Sizes) -> Sizes:
     return np.asarray(intersection / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - intersection))
 
 
+def count_distinct(sizes: Sizes) -> int:
+    return len(np.unique(sizes.round(2), axis=0))
+
+
 def cluster(sizes: Sizes, count: int, seed: int = 0) -> tuple[Sizes, float]:
     """The anchors from small to large, and the mean IoU of each box with its best one."""
     rng = np.random.default_rng(seed)
     sample = rng.permutation(sizes)[:MAX_BOXES]
-    if (distinct := len(np.unique(sample.round(2), axis=0))) < count:
+    if (distinct := count_distinct(sample)) < count:
         raise DarkpyError(f"{count} anchors need as many different box sizes, and the data has {distinct}")
     candidates = [_k_means(sample, count, rng) for _ in range(RESTARTS)]
     best = max(candidates, key=lambda a: anchor_iou(sample, a).max(axis=1).mean())
     return best[best.prod(axis=1).argsort()], float(anchor_iou(sizes, best).max(axis=1).mean())
+
+
+def refine(anchors: Sizes, sizes: Sizes) -> Sizes:
+    """One step of k-means: each anchor moves to the boxes that it fits best. One that fits none best stays."""
+    assignments = anchor_iou(sizes, anchors).argmax(axis=1)
+    # Medians, since IoU cares for ratios and a mean is dragged toward the largest boxes.
+    return np.array(
+        [np.median(sizes[assignments == i], axis=0) if i in assignments else old for i, old in enumerate(anchors)]
+    )
 
 
 def _k_means(sizes: Sizes, count: int, rng: np.random.Generator) -> Sizes:
@@ -47,11 +60,7 @@ def _k_means(sizes: Sizes, count: int, rng: np.random.Generator) -> Sizes:
         weights = (1 - anchor_iou(sizes, anchors).max(axis=1)) ** 2
         anchors = np.vstack([anchors, sizes[rng.choice(len(sizes), p=weights / weights.sum())]])
     for _ in range(MAX_ITERATIONS):
-        assignments = anchor_iou(sizes, anchors).argmax(axis=1)
-        # Medians, since IoU cares for ratios and a mean is dragged toward the largest boxes.
-        moved = np.array(
-            [np.median(sizes[assignments == i], axis=0) if i in assignments else anchors[i] for i in range(count)]
-        )
+        moved = refine(anchors, sizes)
         if np.array_equal(moved, anchors):
             break
         anchors = moved

@@ -41,6 +41,10 @@ def train_with_report(
         return Outcome(Loop(Run(cfg, weights, options), on_step).run())
 
 
+def steps_between_scores(max_batches: int) -> int:
+    return max(100, max_batches // 20)
+
+
 class Loop:
     def __init__(self, run: Run, on_step: Callable[[Status], None] | None) -> None:
         self.setup = run
@@ -175,7 +179,7 @@ class Loop:
         return weights
 
     def _scoring_due(self) -> bool:
-        every = self.setup.options.score_every or max(100, self.max_batches // 20)
+        every = self.setup.options.score_every or steps_between_scores(self.max_batches)
         is_due = self.state.step == self.max_batches or self.state.step % every == 0
         return self.setup.validation is not None and is_due
 

@@ -1,0 +1,184 @@
+"""The choices that follow from the data and the time allowed: input size, batch, steps and rates."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+
+from darkpy.backends.device import Device
+from darkpy.data.anchors import box_sizes
+from darkpy.data.dataset import Dataset
+from darkpy.errors import DarkpyError
+from darkpy.formats.files import write_text
+from darkpy.formats.weights import write_weights
+from darkpy.layers.base import Shape
+from darkpy.recipes import heads
+from darkpy.recipes.sections import comment, section
+from darkpy.recipes.start import Start
+from darkpy.recipes.timing import Costs, measure
+from darkpy.training.loop import steps_between_scores
+
+SIZE_STEP = 32
+LEAST_SIDE = 160  # however little time there is
+USUAL_SIDE = 256
+MOST_SIDE = 640
+MOST_DETECTION_SIDE = 448  # YOLOv1's connected layer grows with the fourth power of it
+SMALL_BOX_PERCENTILE = 5
+SMALL_BOX_PIXELS = 24  # that such a box should measure in the input
+MOST_ASPECT = 2
+
+BATCH = 8
+LARGE_BATCH = 16
+LARGE_BATCH_FROM = 8000  # steps at the small one
+WANTED_STEPS = 1000  # the input shrinks to afford so many
+LEAST_STEPS = 10
+MOST_EPOCHS = 300
+TIME_SHARE = 0.92  # of the time allowed. The rest is for checkpoints, and for error in the measurement
+START_SECONDS = 3
+
+RATE = 0.003
+WARM_UP_SHARE = 0.05
+
+
+class Plan(NamedTuple):
+    shape: Shape
+    batch: int
+    steps: int
+
+
+@dataclass
+class Recipe:
+    start: Start
+    head: str
+    names: list[str]
+    training: Dataset
+    validation: Dataset | None
+    hold_out: float
+
+    def plan(self, device: Device, minutes: float, size: int | None) -> tuple[Plan, float]:
+        """With the seconds that it should take."""
+        seconds = 60 * minutes * TIME_SHARE - START_SECONDS
+        side = self._wanted_side()
+        plan = Plan(self._square(size) if size else self._shape(side), BATCH, WANTED_STEPS)
+        costs = self._measure(plan, device)
+        steps = _steps_within(seconds, costs)
+
+        better = plan
+        if steps >= LARGE_BATCH_FROM and self._most_steps(BATCH) >= LARGE_BATCH_FROM:
+            better = plan._replace(batch=LARGE_BATCH)
+        elif steps < WANTED_STEPS and not size:  # a step's time grows with the input's area
+            better = plan._replace(shape=self._shape(max(LEAST_SIDE, side * math.sqrt(steps / WANTED_STEPS))))
+        if better != plan:
+            plan = better
+            costs = self._measure(plan, device)
+        steps = min(_steps_within(seconds, costs), self._most_steps(plan.batch))
+        return plan._replace(steps=steps), START_SECONDS + _duration(steps, costs)
+
+    def _most_steps(self, batch: int) -> int:
+        return max(WANTED_STEPS, MOST_EPOCHS * len(self.training.samples) // batch)
+
+    def _measure(self, plan: Plan, device: Device) -> Costs:
+        with TemporaryDirectory() as folder:
+            cfg = Path(folder, "trial.cfg")
+            weights = Path(folder, "trial.weights")
+            self.write(plan, cfg, weights)
+            return measure(cfg, weights, device, self.training, self.validation)
+
+    @property
+    def _refits(self) -> bool:
+        return self.head == "yolo" and bool(self.start.yolo_heads)
+
+    @property
+    def _size_step(self) -> int:
+        kept = self.start.layers if self._refits else self.start.backbone
+        # Past a squeeze-and-excitation block's [avgpool] there is one pixel, at any size.
+        return max([SIZE_STEP, *(self.start.stride(layer) for layer in kept if layer.output_shape.width > 1)])
+
+    def _wanted_side(self) -> float:
+        """Of a square with the input's area: enough for the small boxes, and no more than the photos have."""
+        fractions = np.sqrt(box_sizes(self.training, Shape(MOST_SIDE, MOST_SIDE, 3), letterbox=False).prod(axis=1))
+        small = np.percentile(fractions, SMALL_BOX_PERCENTILE) / MOST_SIDE
+        photos = np.median([math.sqrt(sample.width * sample.height) for sample in self.training.samples])
+        most = MOST_DETECTION_SIDE if self.head == "detection" else MOST_SIDE
+        return max(LEAST_SIDE, min(max(USUAL_SIDE, float(SMALL_BOX_PIXELS / small)), float(photos), most))
+
+    def _shape(self, side: float) -> Shape:
+        """In the proportions of the typical photo. YOLOv1's grid is square."""
+        aspect = float(np.median([sample.width / sample.height for sample in self.training.samples]))
+        aspect = 1 if self.head == "detection" else min(max(aspect, 1 / MOST_ASPECT), MOST_ASPECT)
+        step = self._size_step
+        width = max(1, round(side * math.sqrt(aspect) / step)) * step
+        height = max(1, round(side / math.sqrt(aspect) / step)) * step
+        return self.start.architecture.input_shape._replace(height=height, width=width)
+
+    def _square(self, size: int) -> Shape:
+        if size % self._size_step:
+            raise DarkpyError(f"--size must be a multiple of {self._size_step} for this network, not {size}")
+        return self.start.architecture.input_shape._replace(height=size, width=size)
+
+    def _draft(self, shape: Shape) -> heads.Draft:
+        sizes = box_sizes(self.training, shape, letterbox=False)
+        if self._refits:
+            return heads.refitted_detector(self.start, self.names, sizes)
+        if self.head == "yolo":
+            return heads.backbone_with_yolo(self.start, len(self.names), sizes)
+        return heads.backbone_with_detection(self.start, len(self.names), shape)
+
+    def _net(self, plan: Plan) -> str:
+        options = {
+            "width": plan.shape.width,
+            "height": plan.shape.height,
+            "channels": plan.shape.channels,
+            "batch": plan.batch,
+            "subdivisions": 1,
+            "max_batches": plan.steps,
+            "adam": 1,
+            "B1": 0.9,
+            "B2": 0.99,
+            "decay": 0,
+            "learning_rate": RATE,
+            "burn_in": math.ceil(plan.steps * WARM_UP_SHARE),
+            "policy": "poly",
+            "power": 1,
+            "flip": 1,
+            "hue": 0.05,
+            "saturation": 1.5,
+            "exposure": 1.5,
+        }
+        if self.hold_out:
+            options["hold_out"] = self.hold_out
+        epochs = plan.steps * plan.batch / len(self.training.samples)
+        notes = {
+            "width": f"Photos are stretched to this size, which must be a multiple of {self._size_step}.",
+            "batch": "The images of one step. More subdivisions need less memory.",
+            "max_batches": f"The steps of the run: {epochs:.1f} epochs.",
+            "adam": "Adam, which gets further than SGD in a short run.",
+            "learning_rate": "The rate rises for burn_in steps, and then falls in a straight line to 0.",
+            "flip": "Augmentation. Set flip=0 if left and right tell classes apart, and hue=0 if fine colours do.",
+            "hold_out": "The data has no validation split, so darkpy makes one of this share. Darknet ignores the key.",
+        }
+        return section("net", options, notes)
+
+    def write(self, plan: Plan, cfg: Path, weights: Path) -> None:
+        draft = self._draft(plan.shape)
+        heading = comment(
+            f"Written by `darkpy new`, from {Path(self.start.weights).name}, for {len(self.training.samples)} "
+            f"training images. The classes: {', '.join(self.names)}."
+        )
+        write_weights(weights, self.start.header, draft.arrays)
+        write_text(cfg, "\n".join([heading, self._net(plan), *draft.sections]))
+
+
+def _duration(steps: int, costs: Costs) -> float:
+    validations = math.ceil(steps / steps_between_scores(steps))
+    return costs.first_epoch + steps * costs.step + validations * costs.validation
+
+
+def _steps_within(seconds: float, costs: Costs) -> int:
+    steps = int(seconds / costs.step)
+    while steps > LEAST_STEPS and _duration(steps, costs) > seconds:
+        steps = int(steps * 0.99)
+    return max(LEAST_STEPS, steps)

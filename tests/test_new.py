@@ -1,0 +1,161 @@
+"""`darkpy new`: from a dataset and a pre-trained network to a cfg that trains."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import oracle
+import pytest
+from datasets import picture, put, voc_folder
+from helpers import assert_close, seeded_weights, write_cfg
+
+import darkpy
+from darkpy.graph.architecture import Architecture
+from darkpy.recipes.timing import Costs
+
+DOWN = "[conv] batch_normalize=1 filters=8 size=3 stride=2 pad=1 activation=leaky "
+BACKBONE = "[net] width=64 height=64 channels=3 " + 5 * DOWN
+CLASSIFIER = BACKBONE + "[conv] filters=10 size=1 activation=linear [avgpool] [softmax]"
+YOLO = "[conv] filters=8 size=1 activation=linear [yolo] mask={} anchors=9,9,40,40 num=2 classes=3 "
+DETECTOR = BACKBONE + YOLO.format(1) + "[route] layers=3 [conv] batch_normalize=1 filters=8 size=1 " + YOLO.format(0)
+STARTS = {"classifier": (CLASSIFIER, "yolo"), "detector": (DETECTOR, "yolo"), "YOLOv1": (CLASSIFIER, "detection")}
+
+
+def start_from(text):
+    cfg = write_cfg(text, "start.cfg")
+    return {"start": cfg, "weights": seeded_weights(cfg, path="start.weights", faint=False)}
+
+
+def folder_of(root, box, count=8):
+    """Photos of 100 x 50, each with that box as a line of a label file."""
+    for i in range(count):
+        put(f"{root}/images/{i}.png", picture(str(i)))
+        put(f"{root}/labels/{i}.txt", box)
+    return root
+
+
+@pytest.fixture
+def pets():
+    return voc_folder("my pets", {"train": 14})
+
+
+@pytest.fixture
+def speed(monkeypatch):
+    """Stands in for a device, on which a step takes so many seconds for each megapixel of its batch."""
+
+    def set_speed(seconds, validation=0):
+        def measure(cfg, *_):
+            architecture = Architecture(cfg)
+            megapixels = architecture.config.batch * architecture.input_shape.pixels / 1e6
+            return Costs(step=seconds * megapixels, first_epoch=0, validation=validation)
+
+        monkeypatch.setattr("darkpy.recipes.recipe.measure", measure)
+
+    set_speed(0.1)
+    return set_speed
+
+
+@pytest.mark.parametrize("kind", STARTS)
+def test_the_printed_command_trains_it_and_darknet_runs_the_result(cli, pets, darknet, rng, kind):
+    text, head = STARTS[kind]
+    start_from(text)
+    options = ["--head", head, "--size", 64, "--minutes", 0.001, "--device", "cpu", "--threads", 1]
+    made = cli("new", "pets", "--data", pets, "--from", "start.cfg", "--weights", "start.weights", *options)
+    assert made.out == "darkpy train pets.cfg pets.conv.weights --data 'my pets' --device cpu --threads 1\n"
+    assert "2 more are held out" in made.err
+    assert "Even the shortest run" in made.err
+
+    trained = cli(*shlex.split(made.out)[1:])
+    assert "Data: 12 images" in trained.err
+    assert "validation mAP" in trained.err
+    assert "unknown key" not in trained.err
+    oracle.check_every_layer(darknet, "pets.cfg", trained.out.strip(), rng.random((1, 3, 64, 64), np.float32))
+
+
+def test_a_classifier_is_cut_before_the_layer_of_its_classes(pets, speed):
+    start = start_from(CLASSIFIER)
+    cfg, weights = darkpy.new("pets", pets, **start)
+    kept = 4 * sum(layer.params.size for layer in Architecture(start["start"]).layers[:5])
+    assert weights.read_bytes() == Path("start.weights").read_bytes()[: 20 + kept]
+    assert Architecture(cfg).classes == 3
+
+
+def test_a_detector_keeps_its_boxes_and_the_classes_that_it_knows(speed, rng):
+    start = start_from(DETECTOR)
+    put("start.names", "cat\naeroplane\ndog\n")
+    put("pets/classes.txt", "Airplane\nfox\n")
+    folder_of("pets", "0 .5 .5 .25 .2\n1 .5 .5 .5 .75")
+    old = darkpy.load(*start.values(), device="cpu")
+    new = darkpy.load(*darkpy.new("pets", "pets", size=64, **start), device="cpu")
+    assert new.layers[-1].anchors == [16, 13, 32, 48]
+
+    x = rng.random((1, 3, 64, 64), np.float32)
+    for before, after, head in zip(old.forward(x), new.forward(x), (6, 10), strict=True):
+        before = before.reshape(8, -1)
+        after = after.reshape(7, -1)
+        assert_close(after[[0, 1, 4, 5]], before[[0, 1, 4, 6]])
+        [anchor] = new.layers[head].mask
+        sizes = new.layers[head].sizes[anchor, :, None] * np.exp(after[2:4])
+        assert_close(sizes, old.layers[head].sizes[anchor, :, None] * np.exp(before[2:4]))
+        assert np.ptp(after[6]) == 0
+
+
+@pytest.mark.parametrize("validation", [0, 4])
+def test_the_steps_and_their_validations_fill_the_minutes(pets, speed, validation):
+    speed(10, validation)
+    cfg, _ = darkpy.new("pets", pets, size=64, minutes=4, **start_from(CLASSIFIER))
+    steps = Architecture(cfg).config.schedule.max_batches
+    assert 200 < steps * 10 * 8 * 64 * 64 / 1e6 + np.ceil(steps / 100) * validation < 230
+
+
+def test_small_boxes_get_a_larger_input_if_there_is_time(speed):
+    def shape(name, box):
+        for i in range(4):
+            put(f"{name}/images/{i}.png", picture(str(i)).resize((800, 400)))
+            put(f"{name}/labels/{i}.txt", box)
+        return Architecture(darkpy.new(name, name, **start_from(CLASSIFIER))[0]).input_shape
+
+    large = shape("large", "0 .5 .5 .5 .5")
+    small = shape("small", "0 .5 .5 .05 .05")
+    speed(10)
+    hurried = shape("hurried", "0 .5 .5 .05 .05")
+    assert hurried.pixels < large.pixels < small.pixels / 2
+    assert small.width / small.height == pytest.approx(2, abs=0.15)
+
+
+def test_a_name_is_fetched(pets, speed, monkeypatch):
+    models = {"resnet18": tuple(start_from(CLASSIFIER).values())}
+    monkeypatch.setattr("darkpy.api.new.fetch", models.pop)
+    assert darkpy.new("out/pets", data=pets) == (Path("out/pets.cfg"), Path("out/pets.conv.weights"))
+    assert not models
+
+
+@pytest.mark.parametrize("existing", ["pets.cfg", "pets.conv.weights"])
+def test_it_overwrites_nothing(pets, existing):
+    put(existing, "mine")
+    with pytest.raises(darkpy.DarkpyError, match=f"{existing}: already exists"):
+        darkpy.new("pets", pets, **start_from(CLASSIFIER))
+    assert [path.read_text() for path in Path().glob("pets.*")] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"head": "region"}, "unknown head"),
+        ({"size": 100}, "multiple of 32"),
+        ({"size": 0}, "--size must be"),
+        ({"minutes": float("nan")}, "--minutes must be"),
+        ({"name": "."}, "is no name"),
+        ({"weights": None}, "Pass --weights"),
+        ({"start": "resnet18"}, "Pass --from CFG"),
+        ({"start": "resnet81", "weights": None}, "Did you mean resnet18"),
+        ({"data": "empty"}, "has no boxes"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_file(change, message):
+    folder_of("empty", "")
+    arguments = {"name": "pets", "data": folder_of("photos", "0 .5 .5 .5 .5")} | start_from(CLASSIFIER) | change
+    with pytest.raises(darkpy.DarkpyError, match=message) as error:
+        darkpy.new(**arguments)
+    assert "\n" not in str(error.value)
+    assert not list(Path().glob("pets.*"))
