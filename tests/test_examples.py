@@ -1,4 +1,4 @@
-"""The examples of the README and the manual, run as they are written. test_debug.py runs those of the debugger."""
+"""The examples of the README and the manual, run as they are written. The debugger's and the Trainer's are in their tests."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import missing
-from datasets import put
+from datasets import put, voc_folder
 from PIL import Image
 
 import darkpy
@@ -123,3 +123,19 @@ def test_the_commands(shell):
 def test_a_published_model(shell):
     assert "dog: " in shell(examples("docs/models.md", "sh"))[0]
     assert run_python(examples("docs/models.md", "python"), darkpy=darkpy)["net"].is_detector
+
+
+def test_the_readme_draws_boxes_on_a_photo(shell):
+    shutil.copy("dog.jpg", "photo.jpg")
+    assert "dog: " in shell(examples("README.md", "sh", "Boxes on your photo"))[0]
+    run_python(examples("README.md", "python"))
+    np.testing.assert_array_equal(Image.open("boxes.jpg").size, Image.open("predictions/photo_detections.jpg").size)
+
+
+def test_the_readme_goes_from_a_folder_to_a_score(shell):
+    """Only made quick: the smallest start, a small input and the shortest run."""
+    voc_folder("pets", {"train": 40})
+    [block] = examples("README.md", "sh", "A detector for your data")
+    new, _, scored = shell([block.replace("--minutes 5", "--minutes 0.01 --from yolo-fastest --size 64")])
+    assert new == f"{block.splitlines()[1]}\n".replace("pets/", "pets")
+    assert re.search(r"mAP [01]\.\d+", scored)
