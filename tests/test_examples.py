@@ -1,4 +1,7 @@
-"""The examples of the README and the manual, run as they are written. The debugger's and the Trainer's are in their tests."""
+"""The examples of the README and the manual, run as they are written.
+
+Those of the debugger and the Trainer run with their own tests.
+"""
 
 import re
 import shlex

@@ -3,8 +3,9 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from tempfile import TemporaryFile, gettempdir
+from tempfile import SpooledTemporaryFile, gettempdir
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from darkpy.formats.files import explained
 
 BACKGROUND = -1  # stands for the class of no truth, or of no detection
 WORST_IMAGES = 12
+BYTES_IN_MEMORY = 1 << 18
 RECORD = np.dtype([("corners", np.float32, 4), ("score", np.float32), ("class", np.int32)])
 
 
@@ -41,11 +43,12 @@ class DetectionSpool:
     """Detections wait in a temporary file, because the best threshold is only known after the last image."""
 
     def __init__(self) -> None:
-        self._file = TemporaryFile()  # noqa: SIM115
+        self._file = SpooledTemporaryFile(max_size=BYTES_IN_MEMORY)  # noqa: SIM115
         self._counts: list[int] = []
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # closing retries a write that `add` has reported
+            self._file.close()
 
     def add(self, image: ImageFindings) -> None:
         records = np.empty(len(image.found.scores), RECORD)
@@ -55,6 +58,7 @@ class DetectionSpool:
         self._counts.append(len(records))
         with explained(gettempdir(), "keep detections in this temporary folder"):
             self._file.write(records.tobytes())
+            self._file.flush()
 
     def above(self, threshold: float) -> Iterator[Boxes]:
         self._file.seek(0)
