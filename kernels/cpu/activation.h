@@ -2,7 +2,7 @@
 // The arguments are those of cuda/activation.cu.
 #pragma once
 #include "../common/window.h"
-#include "simd.h"
+#include "long_rows.h"
 
 // The corner of a square that pooling keeps, for one vector of channels: its argmax, and z before and after scaling.
 struct Maximum {
@@ -30,36 +30,47 @@ struct Maximum {
 KERNEL void activate(Items rows, const float* z, int width, const float* gain, const float* shift, int activation,
                      int pooled_width, i64 mini_batch_rows, float* y) {
     Activator activator(activation);
-    for (i64 row : rows) {
-        Square square(row, pooled_width);
-        i64 own = mini_batch_start(row, mini_batch_rows, width);
-        for_vectors(width, [&](int c, auto vec) INLINED {
-            Maximum best(z, square, width, gain + own, shift + own, c, vec);
-            vec.store(y + row * width + c, activator.forward(best.scaled_z));
-        });
-    }
+    for_long_rows(rows, width, pooled_width, mini_batch_rows, [=](const LongRows run, i64 own) INLINED {
+        alignas(64) LongRows::Room room[2];
+        const float* gains = run.repeat(gain + own, room[0]);
+        const float* shifts = run.repeat(shift + own, room[1]);
+        for (i64 row : run.all()) {
+            Square square(row, pooled_width);
+            for_vectors(run.length_of(row), [&](int c, auto vec) INLINED {
+                Maximum best(z + run.origin, square, run.length, gains, shifts, c, vec);
+                vec.store(y + run.origin + row * run.length + c, activator.forward(best.scaled_z));
+            });
+        }
+    });
 }
 
 KERNEL void activate_backward(Items rows, const float* z, const float* dy, int width, const float* gain,
                               const float* shift, int activation, int pooled_width, i64 mini_batch_rows,
                               const float* mean, const float* variance_term, const float* mean_term, float* dz) {
     Activator activator(activation);
-    for (i64 row : rows) {
-        Square square(row, pooled_width);
-        i64 own = mini_batch_start(row, mini_batch_rows, width);
-        for_vectors(width, [&](int c, auto vec) INLINED {
-            Maximum best(z, square, width, gain + own, shift + own, c, vec);
-            Floats g = activator.backward(best.scaled_z, vec.load(dy + row * width + c));
-            for (int i = 0; i < square.count(); ++i) {
-                i64 at = square.row(i) * width + c;
-                Floats gradient = best.argmax == i ? g : Floats{};
-                if (mean) {
-                    gradient = batchnorm_input_gradient(gradient, vec.load(z + at), vec.load(gain + own + c),
-                                                        vec.load(mean + own + c), vec.load(variance_term + own + c),
-                                                        vec.load(mean_term + own + c));
+    for_long_rows(rows, width, pooled_width, mini_batch_rows, [=](const LongRows run, i64 own) INLINED {
+        alignas(64) LongRows::Room room[5];
+        const float* gains = run.repeat(gain + own, room[0]);
+        const float* shifts = run.repeat(shift + own, room[1]);
+        const float* means = run.repeat(mean + own, room[2]);
+        const float* variance_terms = run.repeat(variance_term + own, room[3]);
+        const float* mean_terms = run.repeat(mean_term + own, room[4]);
+        for (i64 row : run.all()) {
+            Square square(row, pooled_width);
+            for_vectors(run.length_of(row), [&](int c, auto vec) INLINED {
+                Maximum best(z + run.origin, square, run.length, gains, shifts, c, vec);
+                Floats g = activator.backward(best.scaled_z, vec.load(dy + run.origin + row * run.length + c));
+                for (int i = 0; i < square.count(); ++i) {
+                    i64 at = run.origin + square.row(i) * run.length + c;
+                    Floats gradient = best.argmax == i ? g : Floats{};
+                    if (mean) {
+                        gradient = batchnorm_input_gradient(gradient, vec.load(z + at), vec.load(gains + c),
+                                                            vec.load(means + c), vec.load(variance_terms + c),
+                                                            vec.load(mean_terms + c));
+                    }
+                    vec.store(dz + at, gradient);
                 }
-                vec.store(dz + at, gradient);
-            }
-        });
-    }
+            });
+        }
+    });
 }

@@ -46,7 +46,11 @@ struct Partial {
 
 #if defined(__AVX512F__)
     INLINE Floats load(const float* p) const { return _mm512_maskz_loadu_ps((1 << count) - 1, p); }
-    INLINE void store(float* p, Floats v) const { _mm512_mask_storeu_ps(p, (1 << count) - 1, v); }
+    // A masked store pays for every cache line that the whole vector would touch.
+    INLINE void store(float* p, Floats v) const {
+        if (count == 8) std::memcpy(p, &v, 8 * sizeof(float));
+        else _mm512_mask_storeu_ps(p, (1 << count) - 1, v);
+    }
 #elif defined(__AVX2__)
     INLINE Floats load(const float* p) const {
         return _mm256_maskload_ps(p, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count));

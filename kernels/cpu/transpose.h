@@ -22,7 +22,7 @@ inline void transpose_block(const float* x, i64 x_stride, int rows, int columns,
         for (; c < columns; ++c)
             UNROLL for (int i = r; i < r + LANES; ++i) y[c * y_stride + i] = x[i * x_stride + c];
     }
-    for (; r < rows; ++r)
+    for (r = rows / LANES * LANES; r < rows; ++r)
         for (int c = 0; c < columns; ++c) y[c * y_stride + r] = x[r * x_stride + c];
 }
 
