@@ -32,14 +32,15 @@ LAYERS = {
     "winograd, unpadded": (9, 10, 80, "[conv] filters=64 size=3 activation=mish"),
     "winograd, three slabs": (5, 7, 528, "[conv] filters=32 size=3 pad=1 activation=linear"),
     "winograd, pooled": (38, 34, 64, "[conv] filters=32 size=3 pad=1 activation=leaky [maxpool] size=2 stride=2"),
-    "1 x 1, odd sizes": (11, 13, 301, "[conv] filters=37 activation=logistic"),
-    "1 x 1, pooled": (6, 10, 65, "[conv] filters=33 activation=leaky [maxpool] size=2 stride=2"),
+    "1 x 1, odd sizes": (11, 13, 301, "[conv] filters=69 activation=logistic"),
+    "1 x 1, finished in registers": (15, 14, 300, "[conv] filters=70 batch_normalize=1 activation=leaky"),
+    "1 x 1, pooled": (6, 10, 65, "[conv] filters=65 activation=leaky [maxpool] size=2 stride=2"),
     "strided": (13, 9, 70, "[conv] filters=40 size=3 stride=2 pad=1 activation=leaky"),
     "5 x 5": (6, 7, 64, "[conv] filters=39 size=5 pad=1 activation=linear"),
     "connected": (3, 3, 67, "[connected] output=45 activation=leaky"),
     "local": (4, 5, 16, "[local] filters=7 size=3 pad=1 activation=leaky"),
 }
-LINEAR = ["[conv] filters=32 size=3 pad=1 activation=linear", "[conv] filters=32 activation=linear"]
+LINEAR = ["[conv] filters=32 size=3 pad=1 activation=linear", "[conv] filters=64 activation=linear"]
 
 
 @pytest.fixture(params=native.instruction_sets())
@@ -88,7 +89,7 @@ def test_extreme_inputs(int16, rng, layer, kind):
         x[0, :260] = 0
     if kind == "minute":
         for each in (network, reference):
-            each.layers[0].params["biases"] = np.zeros(32)
+            each.layers[0].params["biases"] = 0 * each.layers[0].params["biases"]
     [got], [want] = network.forward(x), reference.forward(x)
     assert_close(got, want, bound(layer))
     assert_close(got[..., 4:, 4:], want[..., 4:, 4:], bound(layer), "the tiles away from the first")

@@ -125,6 +125,10 @@ def check_convolution(device, rng, batch, height, width, channels, filters, size
 
 CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, padding, groups
     "first layer": (2, 20, 27, 3, 32, 7, 2, 3, 1),
+    "first layer, pooled": (2, 6, 38, 3, 16, 3, 1, 1, 1),
+    "first layer, pooled with a stride": (1, 8, 44, 3, 37, 3, 2, 1, 1),
+    "first layer, narrow": (3, 5, 3, 3, 8, 3, 1, 0, 1),
+    "pointwise, thin": (2, 25, 27, 4, 24, 1, 1, 0, 1),
     "pointwise": (3, 6, 10, 21, 35, 1, 1, 0, 1),
     "pointwise, deep": (1, 4, 2, 600, 20, 1, 1, 0, 1),
     "pointwise with a stride": (2, 7, 6, 8, 5, 1, 2, 0, 1),
@@ -144,6 +148,7 @@ CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, paddi
     "stride over size": (2, 11, 10, 4, 7, 2, 3, 0, 1),
     "long window rows": (1, 5, 5, 190, 17, 3, 2, 1, 1),
     "winograd": (2, 10, 14, 32, 64, 3, 1, 1, 1),
+    "winograd, four tiles": (1, 7, 8, 80, 64, 3, 1, 1, 1),
     "winograd, one pixel": (1, 1, 1, 32, 32, 3, 1, 1, 1),
     "winograd, unpadded": (2, 9, 7, 160, 32, 3, 1, 0, 1),
     "winograd, wide padding": (1, 5, 6, 32, 160, 3, 1, 2, 1),

@@ -1,6 +1,7 @@
 """From layers to steps: what is fused, skipped or converted, and how long each tensor lives. Nothing is allocated."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,13 +92,14 @@ class FusedGraph:
     def _lifetime(self, place: int, batch: int, born: int) -> Lifetime:
         return Lifetime((batch, *self.shape_at(place)), self.dtype_at(place), first=born, last=born)
 
-    def value_lifetimes(self, batch: int) -> list[Lifetime]:
-        """Each step's output lives until its last reader has run."""
+    def value_lifetimes(self, batch: int, chains: Sequence[range] = ()) -> list[Lifetime]:
+        """Each step's output lives until its last reader has run. The steps of a chain run at once, as its last."""
+        ends = {place: chain[-1] for chain in chains for place in chain}
         needs = [self._lifetime(place, batch, born=place) for place in range(len(self.steps))]
         for time, reads in enumerate([*(step.reads for step in self.steps), self.output_places]):
             for source in reads:
                 if source != INPUT:
-                    needs[source].last = time
+                    needs[source].last = ends.get(time, time)
         return needs
 
     def backward_wiring(self, batch: int, everything: bool) -> BackwardWiring:

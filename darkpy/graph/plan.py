@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from darkpy.backends.device import Device, Tensor
 from darkpy.backends.replay import Replay
 from darkpy.graph.architecture import Architecture
+from darkpy.graph.chains import find_chains, run_chained
 from darkpy.graph.fusion import FusedGraph
 from darkpy.graph.memory_planner import allocate
 from darkpy.graph.steps import Step, Watcher, run_backward, run_forward
@@ -47,7 +48,9 @@ class Plan:
             selector.tune(self.graph.problems(batch))
 
         self.input = device.empty((batch, *architecture.input_shape), device.dtype)
-        outputs = allocate(device, self.graph.value_lifetimes(batch), apart=keep)
+        self.chains = find_chains(self.graph, selector, batch) if fuse and not keep else []
+        lifetimes = self.graph.value_lifetimes(batch, [chain.places for chain in self.chains])
+        outputs = allocate(device, lifetimes, apart=keep)
         self.values = [*outputs, self.input]  # by place, so that INPUT finds the input
         for step, y in zip(self.steps, outputs, strict=True):
             step.buffers = Buffers(
@@ -57,7 +60,7 @@ class Plan:
 
         self.recordable = not any(layer.runs_on_host for layer in architecture.layers)
         self._replay = Replay(
-            device, partial(run_forward, self.steps, device), version=lambda: architecture.weights_version
+            device, partial(run_chained, self.steps, self.chains, device), version=lambda: architecture.weights_version
         )
 
     def set_input(self, x: Tensor) -> None:
@@ -67,9 +70,16 @@ class Plan:
 
     def forward(self, watchers: Sequence[Watcher] = ()) -> None:
         if watchers or self.training or not self.recordable:
-            run_forward(self.steps, self.device, watchers)
+            self.launch(watchers)
         else:
             self._replay()
+
+    def launch(self, watchers: Sequence[Watcher] = ()) -> None:
+        """The pass without a replay of its own. Watchers see every step, so they run one by one."""
+        if watchers:
+            run_forward(self.steps, self.device, watchers)
+        else:
+            run_chained(self.steps, self.chains, self.device)
 
 
 class TrainingPlan(Plan):

@@ -29,6 +29,11 @@ class Shortcut(Combining):
         self.own = Side(own.height, own.width, own.channels, step=max(1, own_step))
         self.theirs = Side(other.height, other.width, other.channels, step=max(1, other_step))
 
+    @property
+    def is_plain_sum(self) -> bool:
+        """Whether a convolution's kernel could do it."""
+        return self.own == self.theirs and self.alpha == self.beta == 1 and self.activation.is_leaky_relu
+
     def combine(self, device: Device, x: Tensor, other: Tensor, activation: Activation, out: Tensor) -> None:
         shortcut(
             device,

@@ -49,6 +49,9 @@ class Epilogue(NamedTuple):
     gain: Tensor | None = None
     shift: Tensor | None = None
     activation: Activation = Activation.linear
+    # Then a [shortcut] may follow, other_activation(y + other). Only the algorithms in conv.ADD_RESIDUALS take one.
+    other: Tensor | None = None
+    other_activation: Activation = Activation.linear
 
     def channels(self, z: Tensor) -> int:
         """For [local], each position's channels count apart."""

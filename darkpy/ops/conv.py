@@ -7,6 +7,7 @@ Read conv_im2col.py first: it is the plain version, im2col + GEMM. The others ar
     conv_direct.py         the CPU's usual one: the same GEMM, without the column buffer
     conv_winograd.py       3 x 3 at stride 1, on the CPU
     conv_int16.py          those two with integer products, for --precision int16
+    conv_bottleneck.py     1 x 1, depthwise and 1 x 1 as one kernel, on the CPU
     conv_winograd_gemm.py  Winograd on a GPU, with cuBLAS for its GEMMs
     conv_implicit_gemm.py  a GPU's usual one, on tensor cores or in strict fp32
     gemv.py                one pixel of a few images, on a GPU
@@ -27,6 +28,8 @@ from darkpy.ops.batchnorm import BatchStatistics, batch_statistics
 from darkpy.ops.conv_problem import Algorithm, Convolution
 from darkpy.ops.gemv import gemv
 
+ADD_RESIDUALS = ("direct", "winograd", "int16 direct", "int16 winograd")  # to an ungrouped convolution's result
+
 
 def conv_forward(
     device: Device,
@@ -40,6 +43,7 @@ def conv_forward(
 ) -> None:
     """`weights` come from `pack_weights`. `pool` adds 2 x 2 max-pooling to the epilogue of an ungrouped convolution."""
     fused = epilogue or NO_EPILOGUE
+    assert fused.other is None or algorithm.name in ADD_RESIDUALS
     match algorithm.name:
         case "im2col":
             conv_im2col.forward(device, x, weights, conv, out, epilogue, pool)
@@ -89,6 +93,8 @@ def conv_input_gradient(
             conv_im2col.input_gradient(device, dy, weights, conv, out)
         case "depthwise":
             conv_depthwise.input_gradient(device, dy, weights, conv, out)
+        case "direct":
+            conv_direct.input_gradient(device, dy, weights, conv, out)
         case "winograd":
             conv_winograd.input_gradient(device, dy, weights, conv, out)
         case "winograd GEMM":

@@ -5,7 +5,7 @@ The weights are packed once into panels of `panel_width` filters, as a GEMM pack
 
 from darkpy.backends.cpu import CpuDevice
 from darkpy.backends.device import Device, Tensor, divide_up
-from darkpy.ops.activation import Epilogue
+from darkpy.ops.activation import NO_EPILOGUE, Epilogue
 from darkpy.ops.conv_problem import Convolution
 
 
@@ -37,8 +37,35 @@ def forward(
         shift=epilogue.shift,
         activation=epilogue.activation,
         pool=pool,
+        other=epilogue.other,
+        other_activation=epilogue.other_activation,
         y=out,
     )
+
+
+def pack_flipped_weights(device: Device, weights: Tensor, conv: Convolution) -> Tensor:
+    """Those of `conv.transposed`, which gives the input's gradient at stride 1."""
+    taps = conv.window.size**2
+    channels = conv.window.channels
+    flipped = device.workspace("flipped filters", _panels(device, filters=channels, k=taps * conv.filters))
+    device.launch(
+        "pack_flipped_filters",
+        None,
+        weights=weights,
+        filters=conv.filters,
+        taps=taps,
+        channels=channels,
+        packed=flipped,
+    )
+    return flipped
+
+
+def has_input_gradient(conv: Convolution) -> bool:
+    return conv.window.stride == 1 and conv.window.padding < conv.window.size and conv.groups == 1
+
+
+def input_gradient(device: Device, dy: Tensor, weights: Tensor, conv: Convolution, out: Tensor) -> None:
+    forward(device, dy, pack_flipped_weights(device, weights, conv), conv.transposed, out, NO_EPILOGUE, pool=False)
 
 
 def weight_gradient(device: Device, x: Tensor, dy: Tensor, conv: Convolution, add_to: Tensor) -> None:

@@ -12,6 +12,7 @@ SLAB = 256  # as in int16.h
 # With fewer channels or filters, scaling the input costs more than the faster products save.
 MIN_CHANNELS = 32
 MIN_WEIGHTS_PER_TAP = 2048
+MIN_POINTWISE_WIDTH = 64
 # Winograd's filters are four times the size. With fewer output pixels, reading them takes longer than it saves.
 MIN_WINOGRAD_PIXELS = 100
 
@@ -20,6 +21,8 @@ def pays(conv: Convolution) -> bool:
     channels = conv.window.channels // conv.groups
     if conv.linear:  # it is bound by reading its weights, which are half the size
         return channels >= MIN_CHANNELS
+    if conv.pointwise and min(channels, conv.filters) < MIN_POINTWISE_WIDTH:
+        return False
     return conv.groups == 1 and channels >= MIN_CHANNELS and channels * conv.filters >= MIN_WEIGHTS_PER_TAP
 
 
@@ -77,6 +80,8 @@ def forward_direct(
         shift=epilogue.shift,
         activation=epilogue.activation,
         pool=pool,
+        other=epilogue.other,
+        other_activation=epilogue.other_activation,
         vnni=device.vnni,
         y=out,
     )
@@ -98,6 +103,8 @@ def forward_winograd(
         shift=epilogue.shift,
         activation=epilogue.activation,
         pool=pool,
+        other=epilogue.other,
+        other_activation=epilogue.other_activation,
         vnni=device.vnni,
         y=out,
     )

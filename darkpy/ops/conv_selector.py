@@ -12,6 +12,8 @@ from darkpy.ops.conv_problem import IM2COL, Algorithm, ConvProblem
 class ConvSelector:
     """Always the plain algorithm, im2col + GEMM. This is --conv im2col."""
 
+    chains_layers = False  # whether neighbouring layers may run as one kernel (graph/chains.py)
+
     def select(self, problem: ConvProblem) -> Algorithm:
         return IM2COL
 
@@ -25,6 +27,8 @@ class ConvSelector:
 
 class CpuSelector(ConvSelector):
     """Chooses by shape alone, never by timing, so that runs repeat bit for bit."""
+
+    chains_layers = True
 
     def __init__(self, device: CpuDevice) -> None:
         self._panel_width = device.panel_width
@@ -45,9 +49,9 @@ class CpuSelector(ConvSelector):
         if suits_winograd:
             return Algorithm("winograd")
         if problem.role == "input gradient":
-            return IM2COL
+            return Algorithm("direct") if conv_direct.has_input_gradient(conv) else IM2COL
         if problem.role == "weight gradient":
-            first_layer = conv.window.channels <= 4 and conv.groups == 1
+            first_layer = conv.window.channels <= 4 and conv.groups == 1 and not conv.pointwise
             return Algorithm("direct") if first_layer else IM2COL
         if conv_direct.has_narrow_groups(conv, self._panel_width):
             return Algorithm("narrow groups")

@@ -5,6 +5,7 @@ It reads the weights as conv_direct.py packs them, and transforms them in cache.
 
 from darkpy.backends.device import Device, Tensor
 from darkpy.ops.activation import NO_EPILOGUE, Epilogue
+from darkpy.ops.conv_direct import pack_flipped_weights
 from darkpy.ops.conv_problem import Convolution, ConvProblem
 
 WIDEST_VECTOR = 16  # floats, in AVX-512
@@ -34,21 +35,14 @@ def forward(
         shift=epilogue.shift,
         activation=epilogue.activation,
         pool=pool,
+        other=epilogue.other,
+        other_activation=epilogue.other_activation,
         y=out,
     )
 
 
 def input_gradient(device: Device, dy: Tensor, weights: Tensor, conv: Convolution, out: Tensor) -> None:
-    flipped = device.workspace("flipped filters", (weights.size,))
-    device.launch(
-        "pack_flipped_filters",
-        None,
-        weights=weights,
-        filters=conv.filters,
-        taps=conv.window.size**2,
-        channels=conv.window.channels,
-        packed=flipped,
-    )
+    flipped = pack_flipped_weights(device, weights, conv)
     forward(device, dy, flipped, conv.transposed, out, NO_EPILOGUE, pool=False)
 
 

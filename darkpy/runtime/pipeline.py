@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from darkpy.backends.replay import Replay
 from darkpy.graph.plan import Plan
-from darkpy.graph.steps import Watcher, run_forward
+from darkpy.graph.steps import Watcher
 from darkpy.layers.detector import candidates
 from darkpy.ops.nms import Nms, NmsLimits, RawDetections
 from darkpy.ops.resize import Piece, Sampler, fit_one_launch, sample_images
@@ -51,7 +51,7 @@ class _Recording:
 def _launch(plan: Plan, sampler: Sampler | None, nms: Nms | None, watchers: Sequence[Watcher] = ()) -> None:
     if sampler:
         sampler.launch()
-    run_forward(plan.steps, plan.device, watchers)
+    plan.launch(watchers)
     if nms:
         boxes, scores = candidates(plan.device, plan.architecture.detectors, plan.outputs)
         nms.launch(boxes, scores)

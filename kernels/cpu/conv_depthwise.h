@@ -80,45 +80,52 @@ void narrow_lines(Items lines, const float* x, const float* weights, const Windo
 
 // The usual depthwise layer: 3 x 3, padded by 1, with a leaky ReLU. The nine weights stay in registers, gain included,
 // while each input column is read once and added to the sums of the outputs that it touches.
+// This is one line of the output, whose window starts at input line `top`. line_at(y) is where input line y starts.
+template <int STRIDE, class LineAt>
+INLINE void slide_line(LineAt line_at, int top, const float* weights, const Window window, const Epilogue epilogue,
+                       float* y) {
+    i64 step = window.channels;
+    i64 end = window.width * step;
+    const float* lines[3];
+    UNROLL for (int r = 0; r < 3; ++r) lines[r] = line_at(clamp(top + r, 0, window.height - 1));
+    for_vectors(window.channels, [&](int c, auto vec) INLINED {
+        Floats gain = epilogue.gain ? vec.load(epilogue.gain + c) : splat(1);
+        Floats shift = epilogue.shift ? vec.load(epilogue.shift + c) : Floats{};
+        Floats filter[3][3];
+        UNROLL for (int r = 0; r < 3; ++r)  // a line outside the image gets weights of zero
+            UNROLL for (int t = 0; t < 3; ++t) {
+                const float* weight = weights + (3 * r + t) * step + c;
+                filter[r][t] = window.inside(top + r, 0) ? gain * vec.load(weight) : Floats{};
+            }
+        auto add_column = [&](Floats sum, i64 at, int t) INLINED {
+            UNROLL for (int r = 0; r < 3; ++r) sum += filter[r][t] * vec.load(lines[r] + c + at);
+            return sum;
+        };
+        float* out = y + c;
+        Floats now = add_column(shift, 0, 1);
+        Floats next = STRIDE == 1 ? add_column(shift, 0, 0) : shift;
+        for (i64 at = step; at < end; at += STRIDE * step, out += step) {
+            Floats done = add_column(now, at, 2);
+            if (STRIDE == 1) {
+                now = add_column(next, at, 1);
+                next = add_column(shift, at, 0);
+            } else if (at + step < end) {
+                now = add_column(add_column(shift, at, 0), at + step, 1);
+            }
+            vec.store(out, epilogue.activator.leaky_relu(done));
+        }
+        if (STRIDE == 1 || window.width % 2) vec.store(out, epilogue.activator.leaky_relu(now));
+    });
+}
+
 template <int STRIDE>
 void slide_3x3(Items lines, const float* x, const float* weights, const Window window, const Epilogue epilogue,
                float* y) {
-    i64 step = window.channels;
-    i64 end = window.width * step;
     for (i64 line : lines) {
         int image = line / window.out_height;
-        int top = line % window.out_height * STRIDE - 1;
-        for_vectors(window.channels, [&](int c, auto vec) INLINED {
-            Floats gain = epilogue.gain ? vec.load(epilogue.gain + c) : splat(1);
-            Floats shift = epilogue.shift ? vec.load(epilogue.shift + c) : Floats{};
-            Floats filter[3][3];
-            const float* rows[3];
-            UNROLL for (int r = 0; r < 3; ++r) {  // a row outside the image gets weights of zero
-                rows[r] = x + window.input_index(image, clamp(top + r, 0, window.height - 1), 0) * step + c;
-                UNROLL for (int t = 0; t < 3; ++t) {
-                    const float* weight = weights + (3 * r + t) * step + c;
-                    filter[r][t] = window.inside(top + r, 0) ? gain * vec.load(weight) : Floats{};
-                }
-            }
-            auto add_column = [&](Floats sum, i64 at, int t) INLINED {
-                UNROLL for (int r = 0; r < 3; ++r) sum += filter[r][t] * vec.load(rows[r] + at);
-                return sum;
-            };
-            float* out = y + line * window.out_width * step + c;
-            Floats now = add_column(shift, 0, 1);
-            Floats next = STRIDE == 1 ? add_column(shift, 0, 0) : shift;
-            for (i64 at = step; at < end; at += STRIDE * step, out += step) {
-                Floats done = add_column(now, at, 2);
-                if (STRIDE == 1) {
-                    now = add_column(next, at, 1);
-                    next = add_column(shift, at, 0);
-                } else if (at + step < end) {
-                    now = add_column(add_column(shift, at, 0), at + step, 1);
-                }
-                vec.store(out, epilogue.activator.leaky_relu(done));
-            }
-            if (STRIDE == 1 || window.width % 2) vec.store(out, epilogue.activator.leaky_relu(now));
-        });
+        auto line_at = [&](int row) INLINED { return x + window.input_index(image, row, 0) * window.channels; };
+        slide_line<STRIDE>(line_at, line % window.out_height * STRIDE - 1, weights, window, epilogue,
+                           y + line * window.out_width * window.channels);
     }
 }
 
@@ -146,31 +153,61 @@ KERNEL void conv_narrow_groups(Items lines, const float* x, const float* packed,
 KERNEL void conv_depthwise_input_gradient(Items inputs, const float* dy, const float* weights, Window window,
                                           float* dx) {
     for_pixels(inputs, window.height, window.width, [&](i64 i, Pixel p) INLINED {
-        float* sum = dx + i * window.channels;
-        std::memset(sum, 0, sizeof(float) * window.channels);
-        window.for_windows_over(p, [&](i64 out, int tap) INLINED {
-            for_vectors(window.channels, [&](int c, auto vec) INLINED {
-                Floats gradient = vec.load(dy + out * window.channels + c);
-                Floats term = gradient * vec.load(weights + tap * window.channels + c);
-                vec.store(sum + c, vec.load(sum + c) + term);
+        for_vectors(window.channels, [&](int c, auto vec) INLINED {
+            Floats sum = {};
+            window.for_windows_over(p, [&](i64 out, int tap) INLINED {
+                sum += vec.load(dy + out * window.channels + c) * vec.load(weights + tap * window.channels + c);
             });
+            vec.store(dx + i * window.channels + c, sum);
         });
     });
 }
 
-// An item is one tap of one part. It goes a line at a time, which stays in cache while the channels pass.
-KERNEL void conv_depthwise_weight_partial_sums(Items items, const float* x, const float* dy, Window window, int lines,
-                                               int parts, float* sums) {
-    for (i64 item : items) {
-        float* total = sums + item * window.channels;
-        std::memset(total, 0, sizeof(float) * window.channels);
-        for (i64 line : run_of(lines, parts, item / (window.size * window.size)))
-            for_vectors(window.channels, [&](int c, auto vec) INLINED {
-                Floats sum = {};
-                window.for_tap(item % (window.size * window.size), line, line + 1, [&](i64 in, i64 out) INLINED {
-                    sum += vec.load(x + in * window.channels + c) * vec.load(dy + out * window.channels + c);
-                });
-                vec.store(total + c, vec.load(total + c) + sum);
-            });
-    }
+// Adds one line's share to sums [taps, channels], for a block of ROWS x COLUMNS taps whose sums stay in registers.
+template <int ROWS, int COLUMNS>
+void sum_taps(const float* x, const float* dy, const Window window, i64 line, int first_row, int first_column,
+              float* sums) {
+    i64 channels = window.channels;
+    int top = line % window.out_height * window.stride - window.padding + first_row;
+    const float* rows[ROWS];  // one outside the image is read all the same, and its sums are dropped
+    UNROLL for (int r = 0; r < ROWS; ++r)
+        rows[r] = x + window.input_index(line / window.out_height, clamp(top + r, 0, window.height - 1), 0) * channels;
+    const float* gradients = dy + line * window.out_width * channels;
+
+    for_vectors(channels, [&](int c, auto vec) INLINED {
+        Floats sum[ROWS][COLUMNS] = {};
+        for (int column = 0; column < window.out_width; ++column) {
+            int left = column * window.stride - window.padding + first_column;
+            Floats gradient = vec.load(gradients + column * channels + c);
+            UNROLL for (int t = 0; t < COLUMNS; ++t)
+                if (unsigned(left + t) < unsigned(window.width))
+                    UNROLL for (int r = 0; r < ROWS; ++r)
+                        sum[r][t] += gradient * vec.load(rows[r] + (left + t) * channels + c);
+        }
+        UNROLL for (int r = 0; r < ROWS; ++r)
+            UNROLL for (int t = 0; t < COLUMNS; ++t) {
+                float* total = sums + ((first_row + r) * window.size + first_column + t) * channels + c;
+                if (window.inside(top + r, 0)) vec.store(total, vec.load(total) + sum[r][t]);
+            }
+    });
+}
+
+// A task is one part. It goes a line at a time, which stays in cache while the channels and taps pass.
+KERNEL void conv_depthwise_weight_partial_sums(const float* x, const float* dy, Window window, int lines, int parts,
+                                               float* sums) {
+    i64 part_size = i64(window.size) * window.size * window.channels;
+    parallel_for(parts, [&](i64 part) {
+        float* total = sums + part * part_size;
+        std::memset(total, 0, sizeof(float) * part_size);
+        for (i64 line : run_of(lines, parts, part)) {
+            if (window.size == 3) {
+                sum_taps<3, 3>(x, dy, window, line, 0, 0, total);
+            } else if (window.size == 5) {
+                for (int row = 0; row < 5; ++row) sum_taps<1, 5>(x, dy, window, line, row, 0, total);
+            } else {
+                for (int tap = 0; tap < window.size * window.size; ++tap)
+                    sum_taps<1, 1>(x, dy, window, line, tap / window.size, tap % window.size, total);
+            }
+        }
+    });
 }

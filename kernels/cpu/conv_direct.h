@@ -3,6 +3,7 @@
 // In NHWC (channels last), one row of a window is size * channels consecutive floats of the padded input. The
 // microkernel reads them where they lie, a window row at a time.
 #pragma once
+#include "conv_first_layer.h"
 #include "conv_packing.h"
 #include "epilogue.h"
 
@@ -83,57 +84,53 @@ void multiply_windows(const float* const* windows, int count, int size, int row,
 // Some pixels times one panel, with the epilogue applied in the registers.
 template <int VECTORS, class Access>
 void multiply_pixels(const float* x, int count, int channels, const float* panel, int first_filter, int filters,
-                     Access last, Epilogue epilogue, float* y) {
-    // Copied, so that the loop need not ask whether there is a gain, nor read it again after each store.
-    Floats gain[VECTORS], shift[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) {
-        auto load = [&](const float* p) INLINED { return v + 1 < VECTORS ? whole.load(p) : last.load(p); };
-        gain[v] = epilogue.gain ? load(epilogue.gain + first_filter + v * LANES) : splat(1);
-        shift[v] = epilogue.shift ? load(epilogue.shift + first_filter + v * LANES) : Floats{};
-    }
+                     Access last, const Epilogue& epilogue, Residual residual, float* y) {
+    const PanelEpilogue<VECTORS, Access> finish(epilogue, residual, first_filter, filters, last, y);
     for_tiles<VECTORS>(count, [&](int first, auto tile) INLINED {
         tile.aim([&](int r) INLINED { return x + i64(first + r) * channels; });
+        finish.prefetch(first, tile.rows);
         tile.start(nullptr, 0, false);
         tile.multiply_add(0, 1, panel, PANEL, channels);
         UNROLL for (int r = 0; r < decltype(tile)::rows; ++r)
-            UNROLL for (int v = 0; v < VECTORS; ++v) {
-                Floats z = tile.sum[r][v] * gain[v] + shift[v];
-                Floats value = epilogue.activator.leaky_relu(z);
-                float* out = y + i64(first + r) * filters + first_filter + v * LANES;
-                if (v + 1 < VECTORS) whole.store(out, value);
-                else last.store(out, value);
-            }
+            UNROLL for (int v = 0; v < VECTORS; ++v) finish.store(finish.scaled(tile.sum[r][v], v), first + r, v);
     });
+}
+
+// x [pixels, channels] -> y [pixels, filters], for the filters of some panels.
+inline void multiply_panels(const float* x, int pixels, int channels, const float* packed, Items panels, int filters,
+                            const Epilogue& epilogue, Residual residual, float* y) {
+    for (i64 panel : panels)
+        with_panel_width(filters - panel * PANEL, [&](auto vectors, auto last) {
+            multiply_pixels<decltype(vectors)::value>(x, pixels, channels, packed + panel * channels * PANEL,
+                                                      panel * PANEL, filters, last, epilogue, residual, y);
+        });
 }
 
 // A 1 x 1 convolution over few channels, with a leaky ReLU. There the bookkeeping of the general form would cost more
 // than the multiplications.
 inline void convolve_shallow(const float* x, i64 pixels, int channels, const float* packed, int filters,
-                             Epilogue epilogue, float* y) {
+                             Epilogue epilogue, Residual residual, float* y) {
     TaskGrid grid(pixels, clamp(6144 / maximum(channels, filters) / 6 * 6, 48, 384), divide_up(filters, PANEL));
     parallel_for(grid.tasks(), [&](i64 task) {
         Items rows = grid.rows_of(task);
-        for (i64 panel : grid.panels_of(task)) {
-            int width = minimum<int>(PANEL, filters - panel * PANEL);
-            auto run = [&](auto multiply, auto last) {
-                multiply(x + rows.first * channels, rows.last - rows.first, channels, packed + panel * channels * PANEL,
-                         panel * PANEL, filters, last, epilogue, y + rows.first * filters);
-            };
-            if (width == PANEL) run(multiply_pixels<2, Whole>, whole);
-            else if (width > LANES) run(multiply_pixels<2, Partial>, Partial{width - LANES});
-            else if (width == LANES) run(multiply_pixels<1, Whole>, whole);
-            else run(multiply_pixels<1, Partial>, Partial{width});
-        }
+        multiply_panels(x + rows.first * channels, rows.last - rows.first, channels, packed, grid.panels_of(task),
+                        filters, epilogue, residual.from(rows.first * filters), y + rows.first * filters);
     });
 }
 
 // x [N, H, W, C] -> y [N, OH, OW, filters], or half that height and width with `pool`.
+// With `other`, y is that of a [shortcut] after it, and there are neither groups nor pooling.
 KERNEL void conv_direct(const float* x, int batch, Window window, const float* packed, int filters, int groups,
-                        const float* gain, const float* shift, int activation, int pool, float* y) {
+                        const float* gain, const float* shift, int activation, int pool, const float* other,
+                        int other_activation, float* y) {
+    const Epilogue epilogue = {gain, shift, Activator(activation), bool(pool)};
+    const Residual residual = {other, other_activation};
     bool pointwise = window.size == 1 && window.stride == 1 && window.padding == 0 && groups == 1;
     if (pointwise && window.channels <= 256 && !pool && is_leaky_relu(activation))
-        return convolve_shallow(x, window.input_index(batch, 0, 0), window.channels, packed, filters,
-                                {gain, shift, Activator(activation), false}, y);
+        return convolve_shallow(x, window.input_index(batch, 0, 0), window.channels, packed, filters, epilogue,
+                                residual, y);
+    if (first_layer::applies(window, groups, activation) && !other)
+        return first_layer::convolve(x, batch, window, packed, filters, epilogue, y);
     constexpr int PIXELS = 96;
     Padded input(x, batch, window, groups, job_scratch.floats(Padded::floats_needed(batch, window, groups)));
     int side = pool ? 2 : 1;
@@ -146,8 +143,7 @@ KERNEL void conv_direct(const float* x, int batch, Window window, const float* p
     stored.out_width /= side;
     TaskGrid grid(stored.output_index(batch, 0, 0), PIXELS / per_output, panels);
 
-    parallel_for(grid.tasks() * groups, [&](i64 task) {
-        const Epilogue epilogue{gain, shift, Activator(activation), bool(pool)};
+    parallel_for(grid.tasks() * groups, [&, epilogue](i64 task) {
         int group = task % groups;
         int count = 0;
         Items outputs = grid.rows_of(task / groups);
@@ -166,45 +162,6 @@ KERNEL void conv_direct(const float* x, int batch, Window window, const float* p
             int width = minimum<int>(PANEL, group_filters - panel * PANEL);
             epilogue.store_panel(sums, PANEL, outputs, group * group_filters + panel * PANEL, width, filters, y);
         }
+        residual.add(y, outputs, filters, grid.panels_of(task / groups));
     });
-}
-
-// The weight gradient of a first layer, whose few channels would make im2col cost more than the GEMM.
-// A tile's rows are cells of the window, and its K runs along a row of the image.
-KERNEL void conv_direct_weight_gradient(const float* x, const float* dy, int batch, Window window, int filters,
-                                        float* dw) {
-    int row = window.size * window.channels;
-    int cells = window.size * row;
-    int parts = minimum(32, batch * window.out_height);
-    int panels = divide_up(filters, PANEL);
-    int padded = panels * PANEL;
-    i64 size = i64(cells) * filters;
-    float* sums = job_scratch.floats(parts * size + Padded::floats_needed(batch, window, 1));
-    Padded input(x, batch, window, 1, sums + parts * size);
-
-    parallel_for(parts, [&](i64 part) {
-        float* partial = task_scratch.floats(i64(cells + window.out_width) * padded);  // [cells, padded]
-        float* packed = partial + cells * padded;
-        Items lines = run_of(i64(batch) * window.out_height, parts, part);
-        for (i64 line : lines) {
-            const float* corner = input.window(0, window.output_pixel(line * window.out_width));
-            const float* gradient = dy + line * window.out_width * filters;
-            Lookahead ahead(gradient + window.out_width * filters, window.out_width * filters,
-                            panels * divide_up(cells, TILE_ROWS));
-            pack_panels(gradient, filters, window.out_width, filters, packed);
-            for (int f = 0; f < filters; f += PANEL)
-                for_tiles(cells, [&](int first, auto tile) INLINED {
-                    ahead.step();
-                    tile.aim([&](int r) INLINED {
-                        return corner + (first + r) / row * input.width * window.channels + (first + r) % row;
-                    });
-                    tile.start(partial + first * padded + f, padded, line > lines.first);
-                    tile.multiply_add(0, window.stride * window.channels, packed + f * window.out_width, PANEL,
-                                      window.out_width);
-                    tile.store(partial + first * padded + f, padded);
-                });
-        }
-        transpose_block(partial, padded, cells, filters, sums + part * size, cells);
-    });
-    add_parts(sums, parts, filters, cells, dw, cells, true);
 }

@@ -71,7 +71,7 @@ struct QuantizedInput {
 // Each tap of the window is a GEMM over the channels, of whichever pixels it falls on.
 template <bool VNNI>
 void convolve_direct(const float* x, int batch, Window window, const float* packed, int filters, int groups,
-                     const Epilogue epilogue, float* y) {
+                     const Epilogue epilogue, Residual residual, float* y) {
     const Slabs slabs = {window.channels / groups};
     i64 input_rows = window.input_index(batch, 0, 0) * groups;
     const QuantizedInput input(input_rows, slabs, job_scratch.floats(QuantizedInput::floats_needed(input_rows, slabs)));
@@ -113,13 +113,14 @@ void convolve_direct(const float* x, int batch, Window window, const float* pack
             int width = minimum<int>(PANEL, group_filters - panel * PANEL);
             epilogue.store_panel(sums, PANEL, outputs, group * group_filters + panel * PANEL, width, filters, y);
         }
+        residual.add(y, outputs, filters, grid.panels_of(task / groups));
     });
 }
 
 // 1 x 1 over many pixels. No two tasks share a pixel, so each scales its own, and the integers stay in cache.
 template <bool VNNI>
 void convolve_pointwise(const float* x, i64 pixels, int channels, const float* packed, int filters,
-                        const Epilogue epilogue, float* y) {
+                        const Epilogue epilogue, Residual residual, float* y) {
     const Slabs slabs = {channels};
     TaskGrid grid(pixels, PIXELS, divide_up(filters, PANEL));
     i64 in_order[PIXELS];
@@ -133,27 +134,40 @@ void convolve_pointwise(const float* x, i64 pixels, int channels, const float* p
         for (i64 panel : grid.panels_of(task)) {
             alignas(64) float sums[PIXELS * PANEL];
             const float* weights = packed + panel * slabs.panel_size();
-            for (int slab = 0; slab < slabs.count(); ++slab)
+            int width = minimum<int>(PANEL, filters - panel * PANEL);
+            bool in_registers = width == PANEL && is_leaky_relu(epilogue.activator.kind);
+            int last = slabs.count() - 1;
+            for (int slab = 0; slab < (in_registers ? last : last + 1); ++slab)
                 multiply_rows<VNNI>(input.slab_of(in_order, slab), count, weights + slabs.slab_start(slab),
                                     slabs.pairs(slab), slab > 0, sums);
-            int width = minimum<int>(PANEL, filters - panel * PANEL);
-            epilogue.store_panel(sums, PANEL, outputs, panel * PANEL, width, filters, y);
+            if (in_registers) {
+                i64 start = outputs.first * filters;
+                PanelEpilogue<2, Whole> finish(epilogue, residual.from(start), panel * PANEL, filters, whole,
+                                               y + start);
+                multiply_rows_and_finish<VNNI>(input.slab_of(in_order, last), count, weights + slabs.slab_start(last),
+                                               slabs.pairs(last), last > 0, sums, finish);
+            } else {
+                epilogue.store_panel(sums, PANEL, outputs, panel * PANEL, width, filters, y);
+                residual.add(y, outputs, filters, {panel, panel + 1});
+            }
         }
     });
 }
 
-// x [N, H, W, C] -> y [N, OH, OW, filters], or half that height and width with `pool`.
+// As conv_direct.
 KERNEL void conv_direct_int16(const float* x, int batch, Window window, const float* packed, int filters, int groups,
-                              const float* gain, const float* shift, int activation, int pool, int vnni, float* y) {
+                              const float* gain, const float* shift, int activation, int pool, const float* other,
+                              int other_activation, int vnni, float* y) {
     Epilogue epilogue = {gain, shift, Activator(activation), bool(pool)};
+    Residual residual = {other, other_activation};
     i64 pixels = window.input_index(batch, 0, 0);
     bool pointwise = window.size == 1 && window.stride == 1 && window.padding == 0 && groups == 1;
     if (pointwise && !pool && pixels > 2 * PIXELS) {
         auto convolve = vnni ? convolve_pointwise<true> : convolve_pointwise<false>;
-        convolve(x, pixels, window.channels, packed, filters, epilogue, y);
+        convolve(x, pixels, window.channels, packed, filters, epilogue, residual, y);
     } else {
         auto convolve = vnni ? convolve_direct<true> : convolve_direct<false>;
-        convolve(x, batch, window, packed, filters, groups, epilogue, y);
+        convolve(x, batch, window, packed, filters, groups, epilogue, residual, y);
     }
 }
 
@@ -184,7 +198,7 @@ KERNEL void pack_winograd_filters_int16(const float* weights, int filters, int c
 
 template <bool VNNI>
 void convolve_winograd(const float* x, int batch, Window window, const float* packed, int filters,
-                       const Epilogue epilogue, float* y) {
+                       const Epilogue epilogue, Residual residual, float* y) {
     winograd::Tiling tiling(window);
     const Slabs slabs = {window.channels};
     TaskGrid grid(i64(batch) * tiling.down * tiling.across, TILES, filters / PANEL);
@@ -228,14 +242,17 @@ void convolve_winograd(const float* x, int batch, Window window, const float* pa
                 winograd::store_tile(sums + tile * PANEL, sum_stride, tiling.corner(tiles.first + tile), window,
                                      filters, panel * PANEL, epilogue, y);
         }
+        winograd::add_residual(residual, tiles, window, filters, grid.panels_of(task), y);
     });
 }
 
 // As conv_direct_int16, for 3 x 3 at stride 1. The channels are whole vectors.
 KERNEL void conv_winograd_int16(const float* x, int batch, Window window, const float* packed, int filters,
-                                const float* gain, const float* shift, int activation, int pool, int vnni, float* y) {
+                                const float* gain, const float* shift, int activation, int pool, const float* other,
+                                int other_activation, int vnni, float* y) {
     auto convolve = vnni ? convolve_winograd<true> : convolve_winograd<false>;
-    convolve(x, batch, window, packed, filters, {gain, shift, Activator(activation), bool(pool)}, y);
+    Epilogue epilogue = {gain, shift, Activator(activation), bool(pool)};
+    convolve(x, batch, window, packed, filters, epilogue, {other, other_activation}, y);
 }
 
 }  // namespace int16

@@ -17,17 +17,20 @@ KERNEL void pack_filters(const float* weights, int groups, int filters, int k, f
 }
 
 // The filters of the convolution that gives the input's gradient: turned by 180 degrees, channels and filters swapped.
-// weights [filters, taps, channels] -> packed [channels / PANEL, taps, filters, PANEL]; channels fill whole panels.
+// weights [filters, taps, channels] -> packed [channels / PANEL, taps, filters, PANEL], padded with zeros.
 KERNEL void pack_flipped_filters(const float* weights, int filters, int taps, int channels, float* packed) {
     constexpr int BLOCK = 16;
     i64 blocks = divide_up(filters, BLOCK);
     parallel_for(blocks * taps, [&](i64 task) {
         i64 tap = task % taps;
         i64 first = task / taps * BLOCK;
-        for (i64 panel = 0; panel < channels / PANEL; ++panel)
-            for (i64 f = first; f < minimum<i64>(first + BLOCK, filters); ++f)
-                copy_floats(weights + (f * taps + tap) * channels + panel * PANEL, PANEL,
-                            packed + ((panel * taps + taps - 1 - tap) * filters + f) * PANEL);
+        for (i64 panel = 0; panel < divide_up(channels, PANEL); ++panel)
+            for (i64 f = first; f < minimum<i64>(first + BLOCK, filters); ++f) {
+                float* row = packed + ((panel * taps + taps - 1 - tap) * filters + f) * PANEL;
+                int width = minimum<int>(PANEL, channels - panel * PANEL);
+                if (width < PANEL) std::memset(row, 0, sizeof(float) * PANEL);
+                copy_floats(weights + (f * taps + tap) * channels + panel * PANEL, width, row);
+            }
     });
 }
 

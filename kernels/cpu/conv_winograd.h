@@ -4,6 +4,8 @@
 // are never stored: each task transforms a slab at a time, in cache. Channels are whole vectors, and filters
 // whole panels.
 #pragma once
+#include <array>
+
 #include "../common/winograd.h"
 #include "conv_packing.h"
 #include "epilogue.h"
@@ -51,6 +53,47 @@ inline void transform_filters(const float* slab, i64 tap_stride, int depth, floa
             [&](int y, int x, Floats v) INLINED { whole.store(u + (6 * y + x) * position_stride + i, v); });
 }
 
+// A small image has so few tiles that storing the transformed filters would take longer than using them. Where there
+// are 32 registers, they hold the sums of one row of positions for all tiles, and each filter is transformed
+// on its way to them.
+constexpr int FEW_TILES = 4;
+constexpr bool HAS_32_REGISTERS = LANES == 16;
+constexpr i64 FEW_V_STRIDE = spaced(FEW_TILES * SLAB);
+constexpr i64 FEW_M_STRIDE = spaced(FEW_TILES * PANEL);
+
+// m [36, tiles, PANEL] (+)= v [36, tiles, SLAB] * the transform of a slab, for one row and one vector of filters.
+template <int ROW>
+void multiply_row(const float* v, const float* slab, i64 tap_stride, bool resume, float* m, const float* ahead) {
+    v += 6 * ROW * FEW_V_STRIDE;
+    m += 6 * ROW * FEW_M_STRIDE;
+    Floats sum[6][FEW_TILES];
+    UNROLL for (int x = 0; x < 6; ++x)
+        UNROLL for (int t = 0; t < FEW_TILES; ++t)
+            sum[x][t] = resume ? whole.load(m + x * FEW_M_STRIDE + t * PANEL) : Floats{};
+    _Pragma("GCC unroll 1") for (int k = 0; k < SLAB; ++k, ++v, slab += PANEL, ahead += PANEL) {
+        UNROLL for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(ahead + i, 0, 2);
+        transform_2d<Filter>([&](int y, int x) INLINED { return whole.load(slab + (3 * y + x) * tap_stride); },
+                             [&](int y, int x, Floats u) INLINED {
+                                 if (y != ROW) return;
+                                 UNROLL for (int t = 0; t < FEW_TILES; ++t)
+                                     sum[x][t] += v[x * FEW_V_STRIDE + t * SLAB] * u;
+                             });
+    }
+    UNROLL for (int x = 0; x < 6; ++x)
+        UNROLL for (int t = 0; t < FEW_TILES; ++t) whole.store(m + x * FEW_M_STRIDE + t * PANEL, sum[x][t]);
+}
+
+// The same for a whole slab of a panel. The first nine of its twelve rounds each prefetch one tap of the `next` slab.
+inline void multiply_few_tiles(const float* v, const float* slab, const float* next, i64 tap_stride, bool resume,
+                               float* m) {
+    constexpr std::array rows = {multiply_row<0>, multiply_row<1>, multiply_row<2>,
+                                 multiply_row<3>, multiply_row<4>, multiply_row<5>};
+    for (int round = 0; round < 12; ++round) {
+        int lane = round / 6 * LANES;
+        rows[round % 6](v, slab + lane, tap_stride, resume, m + lane, next + minimum(round, 8) * tap_stride);
+    }
+}
+
 // The 6 x 6 inputs of the tile at `corner`, for the first `count` channels from x on.
 inline void transform_input(const float* x, Window window, Pixel corner, int count, float* out, i64 position_stride,
                             int block, i64 block_stride) {
@@ -87,9 +130,25 @@ inline void store_tile(const float* sums, i64 position_stride, Pixel corner, Win
     }
 }
 
-// x [N, H, W, C] -> y [N, OH, OW, filters], or half that height and width with `pool`.
+// Neighbouring tiles go together, a line of pixels at a time, so that the other tensor is read in long runs.
+inline void add_residual(Residual residual, Items tiles, Window window, int filters, Items panels, float* y) {
+    if (!residual.other) return;
+    Tiling tiling(window);
+    for (i64 tile = tiles.first, count; tile < tiles.last; tile += count) {
+        Pixel corner = tiling.corner(tile);
+        count = minimum<i64>(tiles.last - tile, tiling.across - corner.x / 4);
+        int width = minimum<int>(4 * count, window.out_width - corner.x);
+        for (int row = corner.y; row < minimum(corner.y + 4, window.out_height); ++row) {
+            i64 first = window.output_index(corner.image, row, corner.x);
+            residual.add(y, {first, first + width}, filters, panels);
+        }
+    }
+}
+
+// As conv_direct, for 3 x 3 at stride 1.
 KERNEL void conv_winograd(const float* x, int batch, Window window, const float* packed, int filters, const float* gain,
-                          const float* shift, int activation, int pool, float* y) {
+                          const float* shift, int activation, int pool, const float* other, int other_activation,
+                          float* y) {
     Tiling tiling(window);
     TaskGrid grid(i64(batch) * tiling.down * tiling.across, 66, filters / PANEL);
     int slab = minimum(SLAB, window.channels);
@@ -114,6 +173,10 @@ KERNEL void conv_winograd(const float* x, int batch, Window window, const float*
                 int depth = minimum(slab, window.channels - s * slab);
                 const float* weights = packed + panel * 9 * tap_stride + s * slab * PANEL;
                 const float* next = s + 1 < slabs ? weights + slab * PANEL : packed + (panel + 1) * 9 * tap_stride;
+                if (HAS_32_REGISTERS && count == FEW_TILES && depth == SLAB) {
+                    multiply_few_tiles(v + s * POSITIONS * v_stride, weights, next, tap_stride, s > 0, m);
+                    continue;
+                }
                 transform_filters(weights, tap_stride, depth, u, SLAB_STRIDE);
                 for (int position = 0; position < POSITIONS; ++position) {
                     const float* rows = v + (s * POSITIONS + position) * v_stride;
@@ -134,6 +197,7 @@ KERNEL void conv_winograd(const float* x, int batch, Window window, const float*
                 store_tile(m + t * PANEL, m_stride, tiling.corner(tiles.first + t), window, filters, panel * PANEL,
                            {gain, shift, Activator(activation), bool(pool)}, y);
         }
+        add_residual({other, other_activation}, tiles, window, filters, grid.panels_of(task), y);
     });
 }
 

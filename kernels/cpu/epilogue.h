@@ -1,7 +1,10 @@
 // The epilogue of the CPU's convolutions.
 #pragma once
 #include "../common/window.h"
-#include "simd.h"
+#include "microkernel.h"
+
+// The larger of the two, or a NaN if either is one.
+INLINE Floats pooled(Floats best, Floats value) { return beats(value, best) ? value : best; }
 
 // What happens to a convolution's sums before they are stored: gain, shift, activation and 2 x 2 max-pooling.
 struct Epilogue {
@@ -32,10 +35,7 @@ struct Epilogue {
     INLINE Floats forward_pooled(Floats a, Floats b, Floats c, Floats d, int filter, Access vec) const {
         Floats best = scaled(a, gain, shift, filter, vec);
         Floats rest[] = {b, c, d};
-        UNROLL for (Floats z : rest) {
-            Floats value = scaled(z, gain, shift, filter, vec);
-            best = beats(value, best) ? value : best;
-        }
+        UNROLL for (Floats z : rest) best = pooled(best, scaled(z, gain, shift, filter, vec));
         return activator.forward(best);
     }
 
@@ -56,5 +56,76 @@ struct Epilogue {
                 z += (pool ? 4 : 1) * stride;
             }
         });
+    }
+};
+
+// A [shortcut] after a convolution: y = activation(y + other). A task does that while its outputs are in its cache.
+struct Residual {
+    const float* other = nullptr;  // where there is no shortcut
+    int activation = 0;            // a leaky ReLU
+
+    Residual from(i64 offset) const { return {other ? other + offset : nullptr, activation}; }
+
+    // For some pixels of y [pixels, filters], and the filters of some panels.
+    void add(float* y, Items pixels, int filters, Items panels) const {
+        if (!other) return;
+        Activator activator(activation);
+        auto add_run = [&](i64 start, int count) INLINED {
+            for_vectors(count, [&](int c, auto vec) INLINED {
+                __builtin_prefetch(other + start + c + 512, 0, 2);
+                vec.store(y + start + c, activator.leaky_relu(vec.load(y + start + c) + vec.load(other + start + c)));
+            });
+        };
+        int first = panels.first * PANEL;
+        int width = minimum<int>(filters, panels.last * PANEL) - first;
+        if (width == filters) add_run(pixels.first * filters, (pixels.last - pixels.first) * filters);
+        else for (i64 pixel : pixels) add_run(pixel * filters + first, width);
+    }
+};
+
+// The epilogue of one panel's filters with a leaky ReLU, for kernels that apply it in the registers. The arrays are
+// copied, so that a loop need not ask whether there is a gain, nor read it again after each store.
+template <int VECTORS, class Access> struct PanelEpilogue {
+    Floats gain[VECTORS], shift[VECTORS];
+    Activator activator, other_activator;
+    Access last;  // to the last vector
+    const float* other;
+    float* y;
+    i64 filters;
+
+    // y and the residual are [pixels, filters].
+    INLINE PanelEpilogue(const Epilogue& epilogue, Residual residual, int first_filter, int filters, Access last,
+                         float* y)
+        : activator(epilogue.activator),
+          other_activator(residual.activation),
+          last(last),
+          other(residual.other ? residual.other + first_filter : nullptr),
+          y(y + first_filter),
+          filters(filters) {
+        UNROLL for (int v = 0; v < VECTORS; ++v) {
+            gain[v] = epilogue.gain ? load(epilogue.gain + first_filter, v) : splat(1);
+            shift[v] = epilogue.shift ? load(epilogue.shift + first_filter, v) : Floats{};
+        }
+    }
+
+    INLINE Floats load(const float* panel, int v) const {
+        return v + 1 < VECTORS ? whole.load(panel + v * LANES) : last.load(panel + v * LANES);
+    }
+
+    // Before a tile's multiplications, which then hide the wait for its residual.
+    INLINE void prefetch(i64 first_pixel, int count) const {
+        if (!other) return;
+        UNROLL for (int i = 0; i < count; ++i)
+            UNROLL for (int c = 0; c < VECTORS * LANES; c += 16)
+                __builtin_prefetch(other + (first_pixel + i) * filters + c);
+    }
+
+    INLINE Floats scaled(Floats z, int v) const { return z * gain[v] + shift[v]; }
+
+    INLINE void store(Floats scaled_z, i64 pixel, int v) const {
+        Floats value = activator.leaky_relu(scaled_z);
+        if (other) value = other_activator.leaky_relu(value + load(other + pixel * filters, v));
+        if (v + 1 < VECTORS) whole.store(y + pixel * filters + v * LANES, value);
+        else last.store(y + pixel * filters + v * LANES, value);
     }
 };

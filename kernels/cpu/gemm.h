@@ -107,6 +107,42 @@ inline void gemm_block(const float* a, const float* b, Gemm shape, float* c) {
     }
 }
 
+// sums [m, stride] (+)= A' B for one run of K, with no packing. Row i of A' starts at row(i), and moves by a_step.
+template <class Row>
+INLINE void multiply_in_place(Row row, i64 a_step, const float* b, i64 ldb, int m, int n, int k_count, bool resume,
+                              float* sums, i64 stride, Lookahead& ahead) {
+    for (int left = 0; left < n; left += PANEL)
+        with_panel_width(n - left, [&](auto vectors, auto last) INLINED {
+            for_tiles<decltype(vectors)::value>(m, [&](int first, auto tile) INLINED {
+                ahead.step();
+                tile.aim([&](int r) INLINED { return row(first + r); });
+                tile.start(sums + first * stride + left, stride, resume);
+                tile.multiply_add(0, a_step, b + left, ldb, k_count, last);
+                tile.store(sums + first * stride + left, stride);
+            });
+        });
+}
+
+// The weight gradient of a layer with few channels or filters. Packing would cost more than multiplying.
+inline void thin_gemm_block(const float* a, const float* b, Gemm shape, float* c) {
+    int slab = clamp(4096 / (shape.lda + shape.ldb), 32, 128);
+    int padded = divide_up(shape.n, PANEL) * PANEL;
+    float* sums = task_scratch.floats(shape.m * padded);
+    for (i64 k = 0; k < shape.k; k += slab) {
+        const float* columns = a + k * shape.lda;
+        bool a_is_wider = shape.lda > shape.ldb;
+        Lookahead ahead(a_is_wider ? columns + slab * shape.lda : b + (k + slab) * shape.ldb,
+                        slab * maximum(shape.lda, shape.ldb), padded / PANEL * divide_up(shape.m, 2 * TILE_ROWS));
+        multiply_in_place([&](int i) INLINED { return columns + i; }, shape.lda, b + k * shape.ldb, shape.ldb, shape.m,
+                          shape.n, minimum<i64>(slab, shape.k - k), /*resume=*/k > 0, sums, padded, ahead);
+    }
+    for (i64 i = 0; i < shape.m; ++i)
+        for (int j = 0; j < shape.n; ++j) {
+            float& out = c[i * shape.ldc + j];
+            out = sums[i * padded + j] + (shape.accumulate ? out : 0);
+        }
+}
+
 // The reduction of split-K: adds `parts` dense [rows, width] matrices, in order, to c.
 inline void add_parts(const float* sums, int parts, i64 rows, int width, float* c, i64 stride, bool accumulate) {
     parallel_runs(rows, [&](Items run) {
@@ -131,6 +167,9 @@ KERNEL void gemm(const float* a, const float* b, Gemm shape, float* c) {
     int splits = shape.batch > 1 ? 1 : clamp<i64>(shape.k / 512, 1, divide_up(16, down * across));
     float* sums = splits > 1 ? job_scratch.floats(i64(splits) * shape.m * shape.n) : nullptr;
 
+    bool thin = shape.transpose_a && minimum(shape.m, shape.n) <= 64 && maximum(shape.lda, shape.ldb) < 256;
+    auto multiply = thin ? thin_gemm_block : gemm_block;
+
     parallel_for(shape.batch * splits * down * across, [&](i64 task) {
         i64 matrix = task / across / down / splits;
         i64 split = task / across / down % splits;
@@ -148,8 +187,8 @@ KERNEL void gemm(const float* a, const float* b, Gemm shape, float* c) {
         i64 a_at = shape.transpose_a ? k_run.first * shape.lda + rows.first : rows.first * shape.lda + k_run.first;
         float* out = sums ? sums + split * shape.m * shape.n : c + matrix * shape.stride_c;
         i64 b_at = k_run.first * shape.ldb + left;
-        gemm_block(a + matrix * shape.stride_a + a_at, b + matrix * shape.stride_b + b_at, block,
-                   out + rows.first * block.ldc + left);
+        multiply(a + matrix * shape.stride_a + a_at, b + matrix * shape.stride_b + b_at, block,
+                 out + rows.first * block.ldc + left);
     });
     if (sums) add_parts(sums, splits, shape.m, shape.n, c, shape.ldc, shape.accumulate);
 }

@@ -4,7 +4,7 @@
 // calibration:  value = integer * step.  The scale limits its L2 norm, and by Cauchy-Schwarz no partial sum can then
 // pass the product of the two limits, which is below 2^31. The slabs' sums are added in float.
 #pragma once
-#include "microkernel.h"
+#include "epilogue.h"
 
 namespace int16 {
 
@@ -143,9 +143,11 @@ struct SlabRows {
     const i64* indices;
 };
 
-// The microkernel:  sums [ROWS, PANEL] (+)= one slab of A's rows, from `first` on, * that slab of a panel.
-template <int ROWS, bool VNNI>
-INLINE void multiply_slab(const SlabRows& rows, int first, const float* slab, int pairs, bool resume, float* sums) {
+// The microkernel: one slab of A's rows, from `first` on, * that slab of a panel. To `resume`, it adds sums
+// [rows, PANEL]. Each vector v of the result goes to store(result, row, v).
+template <int ROWS, bool VNNI, class Store>
+INLINE void multiply_slab(const SlabRows& rows, int first, const float* slab, int pairs, bool resume, const float* sums,
+                          Trickle& ahead, Store store) {
     const i64* index = rows.indices + first;
     const Pair* a[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r)
@@ -153,6 +155,7 @@ INLINE void multiply_slab(const SlabRows& rows, int first, const float* slab, in
     const Pairs* b = reinterpret_cast<const Pairs*>(slab + PANEL);
     Ints sum[ROWS][2] = {};
     _Pragma("GCC unroll 4") for (int k = 0; k < pairs; ++k, b += 2) {
+        ahead.step();
         Ints left = b[0];
         Ints right = b[1];
         UNROLL for (int r = 0; r < ROWS; ++r) {
@@ -164,21 +167,38 @@ INLINE void multiply_slab(const SlabRows& rows, int first, const float* slab, in
     UNROLL for (int r = 0; r < ROWS; ++r) {
         float step = rows.steps[index[r] * rows.step_stride];
         UNROLL for (int v = 0; v < 2; ++v) {
-            float* out = sums + r * PANEL + v * LANES;
             Floats scaled_by_b = __builtin_convertvector(sum[r][v], Floats) * whole.load(slab + v * LANES);
-            whole.store(out, scaled_by_b * step + (resume ? whole.load(out) : Floats{}));
+            Floats before = resume ? whole.load(sums + (first + r) * PANEL + v * LANES) : Floats{};
+            store(scaled_by_b * step + before, first + r, v);
         }
     }
 }
 
-// The same for any number of rows. It prefetches what follows the slab, which is the next one.
+// What follows a slab is the next one. One tile alone is bound by memory, and leaves that to the processor.
+INLINE Trickle next_slab(const float* slab, int pairs, int rows) {
+    if (rows <= TILE_ROWS) return Trickle(slab, /*floats=*/0, /*steps=*/1);
+    return Trickle(slab + (1 + pairs) * PANEL, /*floats=*/PANEL, /*steps=*/divide_up(rows, TILE_ROWS));
+}
+
+// The same for any number of rows, into the sums.
 template <bool VNNI>
 void multiply_rows(const SlabRows rows, int count, const float* slab, int pairs, bool resume, float* sums) {
-    i64 size = (1 + pairs) * PANEL;
-    Lookahead ahead(slab + size, count > TILE_ROWS ? size : 0, divide_up(count, TILE_ROWS));
+    Trickle ahead = next_slab(slab, pairs, count);
+    auto store = [&](Floats z, int row, int v) INLINED { whole.store(sums + row * PANEL + v * LANES, z); };
     for_tiles(count, [&](int first, auto tile) INLINED {
-        ahead.step();
-        multiply_slab<decltype(tile)::rows, VNNI>(rows, first, slab, pairs, resume, sums + first * PANEL);
+        multiply_slab<decltype(tile)::rows, VNNI>(rows, first, slab, pairs, resume, sums, ahead, store);
+    });
+}
+
+// The same for a last slab, through the epilogue. Its stores then drain while the next tile multiplies.
+template <bool VNNI>
+void multiply_rows_and_finish(const SlabRows rows, int count, const float* slab, int pairs, bool resume,
+                              const float* sums, const PanelEpilogue<2, Whole> finish) {
+    Trickle ahead = next_slab(slab, pairs, count);
+    auto store = [&](Floats z, int row, int v) INLINED { finish.store(finish.scaled(z, v), row, v); };
+    for_tiles(count, [&](int first, auto tile) INLINED {
+        finish.prefetch(first + TILE_ROWS, tile.rows);
+        multiply_slab<decltype(tile)::rows, VNNI>(rows, first, slab, pairs, resume, sums, ahead, store);
     });
 }
 

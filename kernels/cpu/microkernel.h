@@ -19,11 +19,13 @@ template <int ROWS, int VECTORS> struct Tile {
                 sum[r][v] = resume ? whole.load(c + r * stride + v * LANES) : Floats{};
     }
 
-    // sum[r] += a[r][at + k * a_step] * b[k * b_step ...] for each k below k_count.
-    INLINE void multiply_add(i64 at, i64 a_step, const float* b, i64 b_step, int k_count) {
+    // sum[r] += a[r][at + k * a_step] * b[k * b_step ...] for each k below k_count. `last` loads B's last vector.
+    template <class Access = Whole>
+    INLINE void multiply_add(i64 at, i64 a_step, const float* b, i64 b_step, int k_count, Access last = {}) {
         _Pragma("GCC unroll 4") for (int k = 0; k < k_count; ++k, at += a_step, b += b_step) {
             Floats row[VECTORS];
-            UNROLL for (int v = 0; v < VECTORS; ++v) row[v] = whole.load(b + v * LANES);
+            UNROLL for (int v = 0; v < VECTORS; ++v)
+                row[v] = v + 1 < VECTORS ? whole.load(b + v * LANES) : last.load(b + v * LANES);
             UNROLL for (int r = 0; r < ROWS; ++r) {
                 Floats value = splat(a[r][at]);
                 UNROLL for (int v = 0; v < VECTORS; ++v) sum[r][v] += value * row[v];
@@ -63,6 +65,17 @@ template <int VECTORS = 2, class Body> INLINE void for_tiles(int rows, Body body
     }
 }
 
+// Calls body(vectors, last) for `width` columns, at most a panel: how many vectors they take, as a type, and the access
+// to the last of those.
+template <class Body> INLINE void with_panel_width(int width, Body body) {
+    using One = std::integral_constant<int, 1>;
+    using Two = std::integral_constant<int, 2>;
+    if (width >= PANEL) body(Two(), whole);
+    else if (width > LANES) body(Two(), Partial{width - LANES});
+    else if (width == LANES) body(One(), whole);
+    else body(One(), Partial{width});
+}
+
 // Prefetches the memory that the next block will read, a few lines at a time, while this block computes.
 struct Lookahead {
     const float* next;
@@ -72,5 +85,20 @@ struct Lookahead {
 
     INLINE void step() {
         for (int i = 0; i < lines; ++i, next += 16) __builtin_prefetch(next, 0, 2);
+    }
+};
+
+// The same for the innermost loop, a line a step at most. Where few rows meet many weights, a burst of prefetches
+// would stall until memory had answered, and reading would not overlap with multiplying.
+struct Trickle {
+    const char* next;
+    int bytes;
+
+    Trickle(const float* start, int floats, int steps)
+        : next(reinterpret_cast<const char*>(start)), bytes(divide_up(sizeof(float) * floats, steps)) {}
+
+    INLINE void step() {
+        __builtin_prefetch(next, 0, 2);
+        next += bytes;
     }
 };

@@ -29,6 +29,7 @@
 #include "../common/upsample.h"
 #include "activation.h"
 #include "batchnorm.h"
+#include "conv_bottleneck.h"
 #include "conv_depthwise.h"
 #include "conv_direct.h"
 #include "conv_int16.h"
@@ -147,6 +148,8 @@ inline void define_module(py::module_& module) {
     DEFINE(batchnorm_fold);
     DEFINE(batchnorm_backward_partial_sums);
     DEFINE(batchnorm_backward_reduce);
+    // conv_bottleneck.h
+    DEFINE(conv_bottleneck);
     // conv_depthwise.h
     DEFINE(conv_depthwise);
     DEFINE(conv_depthwise_flip_weights);
@@ -156,9 +159,10 @@ inline void define_module(py::module_& module) {
     // conv_direct.h
     DEFINE(pack_filters);
     DEFINE(conv_direct);
-    DEFINE(conv_direct_weight_gradient);
     DEFINE(pack_narrow_groups);
     DEFINE(conv_narrow_groups);
+    // conv_first_layer.h
+    DEFINE(conv_direct_weight_gradient);
     // conv_im2col.h
     DEFINE(im2col);
     DEFINE(col2im);

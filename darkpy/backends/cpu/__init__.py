@@ -45,11 +45,12 @@ class CpuDevice(Device):
         return CpuDevice, self._chosen
 
     def launch(self, kernel: str, work: Work, /, **arguments: object) -> None:
+        signature = native.signatures()[kernel]
         match work:
-            case Rows(items, _) | Warps(items) | int(items):
-                ordered = native.signatures()[kernel].in_order(items, arguments)
-            case _:
-                ordered = native.signatures()[kernel].in_order(None, arguments)
+            case Rows(items, _) | Warps(items) | int(items) if signature.types[0] == "Items":
+                ordered = signature.in_order(items, arguments)
+            case _:  # the kernel shares out its own work
+                ordered = signature.in_order(None, arguments)
         packed = [pack_struct(argument) if isinstance(argument, tuple) else argument for argument in ordered]
         tape = getattr(self._recording, "tape", None)
         getattr(self._module, kernel)(self.threads, tape, *packed)
