@@ -94,9 +94,12 @@ def module(layer, training, exact):
         case layers.Route():
             return Combine(lambda *xs: torch.cat(xs, 1) if len(xs) > 1 else xs[0])
         case layers.Shortcut():
-            return Combine(torch.add)
+            activation = ACTIVATIONS[layer.activation.name]()
+            return Combine(lambda x, other: activation(x + other))
         case layers.Upsample():
             return nn.Upsample(scale_factor=layer.window.stride)
+        case layers.Yolo() | layers.Softmax() if training:  # their losses take logits
+            return nn.Identity()
         case layers.Yolo():
             return Yolo(layer)
         case layers.Softmax():
@@ -224,10 +227,25 @@ def detection_loss(y, truth, grid):
     return total / 2 / len(y)
 
 
+def empty_scene_loss(y, head):
+    """The loss of [yolo] for images with no objects, per image. That spares PyTorch matching boxes to anchors."""
+    return head.options.noobject_scale * F.softplus(y[:, 4 :: 5 + head.classes]).sum() / len(y)
+
+
+def head_loss(y, truth, head):
+    match head:
+        case layers.Yolo():
+            return empty_scene_loss(y, head)
+        case layers.Softmax():
+            return F.cross_entropy(y.flatten(1), truth)
+        case _:
+            return detection_loss(ClipGradient.apply(y), truth, head.grid)
+
+
 def training_step(model, network, dtype=torch.float32, compiled=False):
     """A function of x and truth that takes one step of SGD and gives the loss. The weights stay in float32."""
     config = network.architecture.config
-    grid = network.layers[-1].grid
+    heads = network.architecture.outputs
     groups = [
         {
             "params": [p for name, p in model.named_parameters() if name.endswith("weight") and p.ndim > 1],
@@ -241,8 +259,8 @@ def training_step(model, network, dtype=torch.float32, compiled=False):
 
     def loss_of(x, truth):
         with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
-            [y] = model(x)
-        return detection_loss(ClipGradient.apply(y.float()), truth, grid)
+            ys = model(x)
+        return sum(head_loss(y.float(), truth, head) for y, head in zip(ys, heads, strict=True))
 
     forward = torch.compile(loss_of, mode="reduce-overhead") if compiled else loss_of
 

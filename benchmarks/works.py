@@ -22,7 +22,7 @@ from timing import calm, check, race
 
 import darkpy
 from darkpy.data.scenes import scenes
-from darkpy.layers import Dropout
+from darkpy.layers import Dropout, Softmax, Yolo
 from darkpy.training.trainer import Trainer
 
 RATE = 1e-4
@@ -61,6 +61,10 @@ class Setting:
 
     def truth(self, network):
         head = network.layers[-1]
+        if isinstance(head, Yolo):  # see twin.empty_scene_loss
+            return np.zeros((self.batch, head.truth_size), np.float32)
+        if isinstance(head, Softmax):
+            return np.eye(head.classes, dtype=np.float32)[np.arange(self.batch) % head.classes]
         return np.stack([head.encode(s.corners, s.classes) for s in scenes(self.batch, head.classes, 8, 0).samples])
 
     def wait(self):

@@ -18,7 +18,7 @@ TOY = """[net] width=32 height=32 channels=3 momentum=.9 decay=.0005 hue=.1 satu
 [detection] classes=2 coords=4 side=3 num=2 sqrt=1 rescore=1 coord_scale=5 noobject_scale=.5"""
 BRANCHED = """[net] width=16 height=16 channels=3 [conv] batch_normalize=1 filters=8 size=3 pad=1 activation=leaky
 [conv] batch_normalize=1 filters=8 groups=8 size=3 pad=1 activation=linear [dropout] [shortcut] from=0
-[max] size=3 stride=1 [conv] filters=7 size=3 stride=2 pad=1 activation=linear [yolo] classes=2 anchors=4,5
+activation=leaky [max] size=3 stride=1 [conv] filters=7 size=3 stride=2 pad=1 activation=linear [yolo] classes=2 anchors=4,5
 [route] layers=-2 [upsample] [route] layers=-1,3 [conv] filters=7 activation=linear [yolo] classes=2 anchors=4,5"""
 
 
@@ -32,7 +32,7 @@ def benchmark(*arguments):
 
 def test_every_kind_of_work_agrees_with_pytorch():
     rows = [f"{work}:{write_cfg(TOY)}:3:fp32" for work in ("infer", "train", "files", "memory", "detect")]
-    rows.append(f"infer:{write_cfg(BRANCHED, 'branched.cfg')}:2:fp32")
+    rows += [f"{work}:{write_cfg(BRANCHED, 'branched.cfg')}:2:fp32" for work in ("infer", "train")]
     result, records = benchmark(*rows)
     assert result.returncode == 0, [record.get("log") for record in records]
     assert [record["row"] for record in records] == rows
