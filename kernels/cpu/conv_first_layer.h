@@ -51,7 +51,7 @@ void convolve_line(const PaddedLines lines, const float* panel, int first_filter
         for (int ky = 0; ky < size; ++ky) {
             const float* in = lines.values + ky * lines.stride + first * SIDE * STEP;
             _Pragma("GCC unroll 1") for (int k = 0; k < size * CHANNELS; ++k, ++in, weights += PANEL) {
-                asm("" : "+r"(in));  // or the compiler keeps inputs for later taps, in registers that it lacks
+                in = opaque(in);  // or inputs would be kept for later taps
                 UNROLL for (int r = 0; r < SIDE; ++r)
                     UNROLL for (int i = 0; i < OUTPUTS * SIDE; ++i)
                         UNROLL for (int v = 0; v < VECTORS; ++v)

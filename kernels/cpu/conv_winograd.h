@@ -25,14 +25,23 @@ void transform_square(const float* image, int height, int width, int channels, i
     i64 corner = top * row_stride + i64(left) * channels;
     auto transform = [&](auto inside) INLINED {
         for (int first = 0; first < count; first += block, out += block_stride)
-            for (int c = 0; c < minimum(block, count - first); c += LANES)
-                transform_2d<Transform>(
-                    [&](int y, int x) INLINED {
-                        i64 at = corner + y * row_stride + x * channels + first + c;
-                        if (x >= side - 4) __builtin_prefetch(image + at + 8 * channels, 0, 2);  // two tiles ahead
-                        return inside(y, x) ? whole.load(image + at) : Floats{};
-                    },
-                    [&](int y, int x, Floats v) INLINED { whole.store(out + (6 * y + x) * position_stride + c, v); });
+            for (int c = 0; c < minimum(block, count - first); c += LANES) {
+                // Walking pointers, since a table of the 72 offsets would lie on the stack.
+                const float* column = image + corner + first + c - channels;
+                const float* from;
+                float* to = out + c;
+                auto read = [&](int y, int x) INLINED {
+                    if (y == 0) column = opaque(column + channels);
+                    from = y == 0 ? column : opaque(from + row_stride);
+                    if (x >= side - 4) __builtin_prefetch(from + 8 * i64(channels), 0, 2);  // two tiles ahead
+                    return inside(y, x) ? whole.load(from) : Floats{};
+                };
+                auto write = [&](int, int, Floats v) INLINED {
+                    whole.store(to, v);
+                    to = opaque(to + position_stride);
+                };
+                transform_2d<Transform>(read, write);
+            }
     };
     if (top >= 0 && left >= 0 && top + side <= height && left + side <= width)
         transform([](int, int) INLINED { return true; });
@@ -112,20 +121,39 @@ inline void store_tile(const float* sums, i64 position_stride, Pixel corner, Win
     int rows = height - corner.y / side;
     int columns = width - corner.x / side;
     float* out = y + ((i64(corner.image) * height + corner.y / side) * width + corner.x / side) * filters;
+    bool usual = rows >= 4 / side && columns >= 4 / side && is_leaky_relu(epilogue.activator.kind);
     for (int filter = first; filter < first + PANEL; filter += LANES, sums += LANES) {
+        Floats gain = epilogue.gain ? whole.load(epilogue.gain + filter) : splat(1);
+        Floats shift = epilogue.shift ? whole.load(epilogue.shift + filter) : Floats{};
         Floats z[4][4];
-        transform_2d<Output<4>>([&](int i, int j) INLINED { return whole.load(sums + (6 * i + j) * position_stride); },
-                                [&](int i, int j, Floats v) INLINED { z[i][j] = v; });
-        auto pooled = [&](int i, int j) INLINED {
-            return epilogue.forward_pooled(z[i][j], z[i][j + 1], z[i + 1][j], z[i + 1][j + 1], filter, whole);
+        const float* column = sums - position_stride;
+        const float* from;
+        auto read = [&](int i, int) INLINED {
+            if (i == 0) column = opaque(column + position_stride);
+            from = i == 0 ? column : opaque(from + 6 * position_stride);
+            return whole.load(from);
         };
-        for (int i = 0; i < minimum(4 / side, rows); ++i) {
-            for (int j = 0; j < minimum(4 / side, columns); ++j) {
-                Floats value = epilogue.pool ? pooled(2 * i, 2 * j) : epilogue.forward(z[i][j], filter, whole);
-                float* pixel = out + (i64(i) * width + j) * filters + filter;
-                __builtin_prefetch(pixel + 8 / side * filters, 1, 2);  // two tiles ahead
-                whole.store(pixel, value);
-            }
+        transform_2d<Output<4>>(read, [&](int i, int j, Floats v) INLINED { z[i][j] = v * gain + shift; });
+        auto square = [&](int i, int j) INLINED {
+            return pooled(pooled(z[2 * i][2 * j], z[2 * i][2 * j + 1]),
+                          pooled(z[2 * i + 1][2 * j], z[2 * i + 1][2 * j + 1]));
+        };
+        auto store = [&](int i, int j, Floats value) INLINED {
+            float* pixel = out + filter + i * opaque(i64(width) * filters) + j * opaque(i64(filters));
+            __builtin_prefetch(pixel + 8 / side * filters, 1, 2);  // two tiles ahead
+            whole.store(pixel, value);
+        };
+        if (usual && epilogue.pool) {
+            UNROLL for (int i = 0; i < 4; ++i) store(i / 2, i % 2, epilogue.activator.leaky_relu(square(i / 2, i % 2)));
+        } else if (usual) {
+            UNROLL for (int i = 0; i < 16; ++i) store(i / 4, i % 4, epilogue.activator.leaky_relu(z[i / 4][i % 4]));
+        } else {
+            Floats values[4][4];  // in memory, which the sums above then need not be
+            UNROLL for (int i = 0; i < 16; ++i) values[i / 4][i % 4] = z[i / 4][i % 4];
+            if (epilogue.pool) UNROLL for (int i = 0; i < 4; ++i) values[i / 2][i % 2] = square(i / 2, i % 2);
+            for (int i = 0; i < minimum(4 / side, rows); ++i)
+                for (int j = 0; j < minimum(4 / side, columns); ++j)
+                    store(i, j, epilogue.activator.forward(values[i][j]));
         }
     }
 }

@@ -4,7 +4,10 @@
 #include "microkernel.h"
 
 // The larger of the two, or a NaN if either is one.
-INLINE Floats pooled(Floats best, Floats value) { return beats(value, best) ? value : best; }
+INLINE Floats pooled(Floats best, Floats value) {
+    Floats larger = best > value ? best : value;
+    return best == best ? larger : best;
+}
 
 // What happens to a convolution's sums before they are stored: gain, shift, activation and 2 x 2 max-pooling.
 struct Epilogue {

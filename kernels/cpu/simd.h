@@ -29,6 +29,13 @@ using Ints = int __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
+// The same value, but the compiler can no longer tell. It then keeps nothing that it has derived from an earlier copy,
+// which is a gain where that would not fit the registers.
+template <class T> INLINE T opaque(T x) {
+    asm volatile("" : "+r"(x));
+    return x;
+}
+
 // Loads and stores of a whole vector, at any alignment.
 struct Whole {
     template <class T> using Loose __attribute__((vector_size(4 * LANES), aligned(4))) = T;
