@@ -8,7 +8,6 @@ from darkpy.backends.device import Device, Tensor, divide_up
 from darkpy.ops.activation import Epilogue
 from darkpy.ops.conv_problem import Convolution, ConvProblem
 
-SLAB = 256  # as in int16.h
 # With fewer channels or filters, scaling the input costs more than the faster products save.
 MIN_CHANNELS = 32
 MIN_WEIGHTS_PER_TAP = 2048
@@ -60,7 +59,8 @@ def _empty_panels(device: Device, matrices: int, filters: int, channels: int) ->
     """Each filter has, in 4 bytes each, a step for every slab and a pair of integers for every two channels."""
     assert isinstance(device, CpuDevice)
     padded_filters = divide_up(filters, device.panel_width) * device.panel_width
-    return device.empty((matrices * padded_filters * (divide_up(channels, SLAB) + divide_up(channels, 2)),))
+    slabs = divide_up(channels, device.int16_slab)
+    return device.empty((matrices * padded_filters * (slabs + divide_up(channels, 2)),))
 
 
 def forward_direct(

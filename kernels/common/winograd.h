@@ -106,6 +106,7 @@ struct Gradient {
 };
 
 // Applies a transform down the columns and then along the rows of the square that read(y, x) gives.
+// It reads column by column and writes row by row, each value once, so callers may walk pointers.
 template <class Transform, class Read, class Write> TRANSFORM_INLINE void transform_2d(Read read, Write write) {
     using T = decltype(read(0, 0));
     T half[Transform::out][Transform::in];

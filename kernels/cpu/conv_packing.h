@@ -34,14 +34,15 @@ KERNEL void pack_flipped_filters(const float* weights, int filters, int taps, in
     });
 }
 
-// A convolution as tasks, each a run of rows (pixels or tiles) times a run of filter panels. The panels are
-// shared out only as far as needed to give each thread the same number of tasks.
+// A convolution as tasks, each a run of rows (pixels or tiles) times a run of filter panels. Each thread gets the
+// same number. Tasks that share rows each prepare them, so the panels are shared out only where rows are too few.
 struct TaskGrid {
     i64 rows, panels;
     i64 row_runs;
     i64 panel_runs = 1;
 
     TaskGrid(i64 rows, int most_rows, int panels) : rows(rows), panels(panels), row_runs(divide_up(rows, most_rows)) {
+        if (row_runs > Pool::threads) row_runs = divide_up(row_runs, Pool::threads) * Pool::threads;
         while (tasks() % Pool::threads && tasks() < 8 * Pool::threads && panel_runs < panels) ++panel_runs;
     }
     i64 tasks() const { return row_runs * panel_runs; }

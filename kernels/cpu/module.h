@@ -124,6 +124,7 @@ inline bool has_vnni() {
 
 inline void define_module(py::module_& module) {
     module.attr("PANEL") = PANEL;
+    module.attr("INT16_SLAB") = int16::SLAB;
     py::class_<Tape>(module, "Tape", py::module_local()).def(py::init()).def("replay", &Tape::replay);
     module.def("instruction_sets", instruction_sets);
     module.def("has_vnni", has_vnni);

@@ -37,6 +37,7 @@ class CpuDevice(Device):
         self.vnni: bool = self._module.has_vnni()
         self._recording = threading.local()
         self.panel_width: int = self._module.PANEL  # the columns of the GEMM microkernel's tile
+        self.int16_slab: int = self._module.INT16_SLAB  # the channels that share a scale
         noun = "thread" if self.threads == 1 else "threads"
         self.description = f"cpu ({instruction_set}, {self.threads} {noun}), {precision}"
 
