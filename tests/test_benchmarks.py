@@ -18,7 +18,8 @@ TOY = """[net] width=32 height=32 channels=3 momentum=.9 decay=.0005 hue=.1 satu
 [detection] classes=2 coords=4 side=3 num=2 sqrt=1 rescore=1 coord_scale=5 noobject_scale=.5"""
 BRANCHED = """[net] width=16 height=16 channels=3 [conv] batch_normalize=1 filters=8 size=3 pad=1 activation=leaky
 [conv] batch_normalize=1 filters=8 groups=8 size=3 pad=1 activation=linear [dropout] [shortcut] from=0
-activation=leaky [max] size=3 stride=1 [conv] filters=7 size=3 stride=2 pad=1 activation=linear [yolo] classes=2 anchors=4,5
+activation=leaky [max] size=3 stride=1 [conv] filters=7 size=3 stride=2 pad=1 activation=linear
+[yolo] classes=2 anchors=4,5
 [route] layers=-2 [upsample] [route] layers=-1,3 [conv] filters=7 activation=linear [yolo] classes=2 anchors=4,5"""
 
 

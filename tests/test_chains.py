@@ -75,3 +75,8 @@ def test_the_layers_within_a_chain_can_still_be_traced_and_blamed(rng):
     network.layers[2].params["biases"] = np.full(37, np.nan)
     with pytest.raises(NotFinite, match="layer 2,"):
         network.forward(x)
+
+
+def test_a_plan_that_keeps_its_outputs_has_no_chains():
+    network = network_for("bottleneck", CpuDevice(2), height=6, width=6)
+    assert Plan(network.architecture, network.backend, network.selector, batch=1, keep=True).chains == []

@@ -7,6 +7,7 @@ import pytest
 import reference
 from helpers import as_scores, assert_close, darknet_order
 
+from darkpy.backends.cpu import CpuDevice, native
 from darkpy.ops.activation import Activation, Epilogue, activate, activate_backward
 from darkpy.ops.batchnorm import (
     BatchStatistics,
@@ -160,6 +161,25 @@ CONVOLUTIONS = {  # batch, height, width, channels, filters, size, stride, paddi
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolution(device, rng, case):
     check_convolution(device, rng, *CONVOLUTIONS[case])
+
+
+@pytest.mark.parametrize("instruction_set", native.instruction_sets())
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_the_number_of_threads_changes_no_bit_of_a_convolution(rng, case, instruction_set):
+    batch, height, width, channels, filters, size, stride, padding, groups = CONVOLUTIONS[case]
+    out_size = [(side + 2 * padding - size) // stride + 1 for side in (height, width)]
+    operands = {
+        "conv": Convolution(Window(height, width, channels, *out_size, size, stride, padding), filters, groups),
+        "x": normal(rng, batch, height, width, channels),
+        "weights": normal(rng, groups, filters // groups, size * size * channels // groups),
+        "dy": normal(rng, batch, *out_size, filters),
+        "epilogue": Epilogue(normal(rng, filters), normal(rng, filters), Activation.leaky),
+        "pool": False,
+    }
+    wanted = convolution_results(CpuDevice(1, instruction_set), "auto", **operands)
+    for threads in 2, 5:
+        results = convolution_results(CpuDevice(threads, instruction_set), "auto", **operands)
+        assert all(map(np.array_equal, results, wanted))
 
 
 def test_convolutions_of_random_shapes(device, rng):

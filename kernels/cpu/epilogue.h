@@ -123,7 +123,7 @@ template <int VECTORS, class Access> struct PanelEpilogue {
                 __builtin_prefetch(other + (first_pixel + i) * filters + c);
     }
 
-    INLINE Floats scaled(Floats z, int v) const { return z * gain[v] + shift[v]; }
+    INLINE Floats scaled(Floats z, int v) const { return fused_multiply_add(z, gain[v], shift[v]); }
 
     INLINE void store(Floats scaled_z, i64 pixel, int v) const {
         Floats value = activator.leaky_relu(scaled_z);

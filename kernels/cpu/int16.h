@@ -169,7 +169,7 @@ INLINE void multiply_slab(const SlabRows& rows, int first, const float* slab, in
         UNROLL for (int v = 0; v < 2; ++v) {
             Floats scaled_by_b = __builtin_convertvector(sum[r][v], Floats) * whole.load(slab + v * LANES);
             Floats before = resume ? whole.load(sums + (first + r) * PANEL + v * LANES) : Floats{};
-            store(scaled_by_b * step + before, first + r, v);
+            store(fused_multiply_add(scaled_by_b, splat(step), before), first + r, v);
         }
     }
 }

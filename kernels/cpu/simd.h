@@ -29,6 +29,18 @@ using Ints = int __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 
+// a * b + c, rounded once. The compiler usually makes that of the plain expression, but not in every copy of a
+// template, and results must not depend on the size of the tile that a value falls in.
+INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
 // The same value, but the compiler can no longer tell. It then keeps nothing that it has derived from an earlier copy,
 // which is a gain where that would not fit the registers.
 template <class T> INLINE T opaque(T x) {
