@@ -165,6 +165,7 @@ def test_saved_labels_make_a_dataset_with_their_images(cli, model, net, pixels):
 def test_saving_labels_replaces_none_unless_told_to(cli, model, photo):
     by_hand = "0 .5 .5 .1 .1\n"
     beside = put("a.txt", by_hand)
+    cli("test", *model, photo, "--save-labels")
     corrected = put("predictions/labels/a.txt", by_hand)
     assert "are kept" in cli("test", *model, photo, "--save-labels").err
     assert corrected.read_text() == by_hand
@@ -175,6 +176,18 @@ def test_saving_labels_replaces_none_unless_told_to(cli, model, photo):
     assert "lists other classes" in cli("test", *model, photo, "--save-labels", status=2).err
     twin = put("a.jpg", photo.read_bytes())
     assert "both a.png and a.jpg" in cli("test", *model, photo, twin, "--save-labels", status=2).err
+
+
+@pytest.mark.parametrize("class_list", ["pets/classes.txt", "pets/labels/classes.txt"])
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+def test_saving_labels_does_not_rename_the_classes_of_those_that_stay(cli, model, photo, class_list, options):
+    put("pets/images/b.png", photo.read_bytes())
+    put("pets/labels/b.txt", "0 .5 .5 .1 .1\n")
+    put(class_list, "hamster\nrabbit\n")
+    assert (
+        "Choose another --out" in cli("test", *model, photo, "--save-labels", "--out", "pets", *options, status=2).err
+    )
+    assert darkpy.check("pets").classes == ["hamster", "rabbit"]
 
 
 def test_check_returns_what_the_command_prints_and_raises_no_problem(cli):

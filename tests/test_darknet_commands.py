@@ -140,6 +140,13 @@ def test_save_labels_writes_the_detections(cli, data, fastest, image, labels):
     assert rows == [pytest.approx(row, abs=1e-4) for row in want]
 
 
+def test_save_labels_keeps_a_label_file_that_exists(cli, data, fastest):
+    Path("dog.jpg").write_bytes((data / "tiny-darknet/dog.jpg").read_bytes())
+    Path("dog.txt").write_text("0 .5 .5 .1 .1\n")
+    assert "dog.txt exists, and is kept" in cli("detect", *fastest, "dog.jpg", "-save_labels").err
+    assert Path("dog.txt").read_text() == "0 .5 .5 .1 .1\n"
+
+
 def test_yolo_train_takes_a_data_file(cli, project):
     cli("yolo", "train", *project)
     assert Path("kept/net_final.weights").is_file()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from darkpy.errors import DarkpyError, log
-from darkpy.formats.files import explained, make_folder, write_text
+from darkpy.formats.files import explained, files_in, make_folder, write_text
 from darkpy.formats.names import read_names
 from darkpy.runtime.results import Detection
 
@@ -33,9 +33,16 @@ def prepare_label_folder(folder: Path, images: list[Path], names: list[str], ove
         if overwrite or not os.path.lexists(file):
             files[image] = file
 
-    if overwrite or not class_list.exists():
-        make_folder(folder)
+    make_folder(folder)
+    # A new list of classes would give other names to the numbers in the label files that stay.
+    staying = {Path(file) for file in files_in(folder) if file.endswith(".txt")} - {class_list, *files.values()}
+    if not staying and (overwrite or not class_list.exists()):
         write_text(class_list, "".join(f"{name}\n" for name in names))
+    elif not class_list.exists():
+        raise DarkpyError(
+            f"{folder}: has label files, whose classes may not be the network's. "
+            f"Choose another --out, or list their classes in {class_list}."
+        )
     elif read_names(class_list) != names:
         raise DarkpyError(f"{class_list}: lists other classes than the network's. Choose another --out.")
     if kept := len(images) - len(files):

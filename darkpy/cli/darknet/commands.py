@@ -1,6 +1,7 @@
 """Darknet's commands that run and train."""
 
 import json
+import os
 import sys
 import time
 from argparse import Namespace
@@ -14,7 +15,7 @@ from darkpy.cli.terminal import say, show
 from darkpy.cli.video import play
 from darkpy.data.sources import open_source
 from darkpy.distributed.ranks import Stopped
-from darkpy.errors import DarkpyError
+from darkpy.errors import DarkpyError, log
 from darkpy.evaluation.classes import take_names
 from darkpy.formats.files import write_text
 from darkpy.formats.images import Pixels, read_image
@@ -97,8 +98,10 @@ def detect(args: Namespace) -> int:
         save_picture(draw_detections(pixels, found), picture)
         if args.save_labels:
             labels = label_path(path)
-            refuse_overwriting(labels, path, args.data, args.cfg, args.names)
-            write_labels(labels, found, width=pixels.shape[1], height=pixels.shape[0])
+            if os.path.lexists(labels):  # it may have been made by hand
+                log.warning(f"{labels} exists, and is kept. Delete it to have new labels written.")
+            else:
+                write_labels(labels, found, width=pixels.shape[1], height=pixels.shape[0])
         if args.out:
             objects = [_object(d, pixels.shape[1], pixels.shape[0]) for d in found]
             frames.append({"frame_id": len(frames) + 1, "filename": str(path), "objects": objects})
