@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import darkpy
 from darkpy.pretrained.download import from_hub
-from darkpy.pretrained.registry import MODELS
+from darkpy.pretrained.registry import IMAGENET_LABELS, MODELS
 
 BLOCKS = {"resnet18": [2, 2, 2, 2], "resnet50": [3, 4, 6, 3]}
 
@@ -19,7 +19,7 @@ def resnet(request, tmp_path_factory):
     name = request.param
     cache = tmp_path_factory.mktemp("cache")
     try:
-        source = from_hub(MODELS[name], by_hand=cache / "absent")
+        source = from_hub(MODELS[name].tensors, by_hand=cache / "absent")
     except darkpy.DarkpyError as error:
         missing(f"the Hugging Face Hub: {error}")
     with pytest.MonkeyPatch.context() as patch:
@@ -101,3 +101,30 @@ def test_darknet_gives_the_same_answers(resnet, x, darknet):
     want = darknet("layers", cfg, weights, give=[x])
     for layer, ours, theirs in zip(net.layers, np.split(got, ends), np.split(want, ends), strict=True):
         assert_close(ours, theirs, 1e-4, repr(layer))
+
+
+def test_the_classes_have_their_names(resnet, data):
+    _, _, cfg, weights = resnet
+    [best] = darkpy.load(cfg, weights, device="cpu").classify(data / "tiny-darknet/eagle.jpg", top=1)
+    assert best.name in ("bald eagle", "kite")  # ResNet-18 says the second
+
+
+def test_a_model_without_its_names_is_fetched_and_then_needs_no_network(tmp_path, monkeypatch, caplog):
+    asked = []
+
+    def without_labels(file, by_hand):
+        asked.append(file)
+        if file == IMAGENET_LABELS:
+            raise darkpy.DarkpyError("cannot download")
+        try:
+            return from_hub(file, by_hand)
+        except darkpy.DarkpyError as error:
+            missing(f"the Hugging Face Hub: {error}")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("darkpy.api.fetch.from_hub", without_labels)
+    darkpy.fetch("resnet18")
+    assert "The classes will have numbers" in caplog.text
+    asked.clear()
+    assert darkpy.load(*darkpy.fetch("resnet18"), device="cpu").names[249] == "249"
+    assert not asked

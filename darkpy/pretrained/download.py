@@ -6,7 +6,7 @@ from pathlib import Path
 from darkpy.errors import DarkpyError, log
 from darkpy.formats.files import explained, replacing
 from darkpy.formats.weights import file_digest, is_web_page
-from darkpy.pretrained.registry import Download, TimmResNet
+from darkpy.pretrained.registry import Download, HubFile
 
 CHUNK_BYTES = 1 << 16
 
@@ -59,15 +59,15 @@ def from_web(file: Download, path: Path) -> Path:
     return path
 
 
-def from_hub(model: TimmResNet, by_hand: Path) -> Path:
+def from_hub(file: HubFile, by_hand: Path) -> Path:
     """The file stays in the Hub's own cache, which other programs share."""
     if os.path.exists(by_hand):
-        return _checked(by_hand, model.tensors)
+        return _checked(by_hand, file.download)
     from huggingface_hub import hf_hub_download
     from tqdm import tqdm  # the Hub's own bar hides in a notebook
 
     try:
-        path = hf_hub_download(model.repository, "model.safetensors", revision=model.commit, tqdm_class=tqdm)
+        path = hf_hub_download(file.repository, file.name, revision=file.commit, tqdm_class=tqdm)
     except Exception as error:  # those of its HTTP and Xet clients have no closer base
-        raise _failure(model.tensors, by_hand, _first_cause(error)) from error
-    return _checked(Path(path).resolve(), model.tensors)
+        raise _failure(file.download, by_hand, _first_cause(error)) from error
+    return _checked(Path(path).resolve(), file.download)

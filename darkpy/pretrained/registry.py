@@ -7,6 +7,7 @@ from darkpy.errors import DarkpyError, suggestion
 from darkpy.formats.files import PathLike
 
 YOLO_LICENCE = "public domain"
+HUB = "https://huggingface.co"
 REDMON = "https://pjreddie.com/media/files"
 DARKNET = "https://raw.githubusercontent.com/pjreddie/darknet/f6afaabcdf85f77e7aff2ec55c020c0e297c77f9"
 FASTEST = (
@@ -25,6 +26,21 @@ class Download:
     def name(self) -> str:
         """Of its file in the cache."""
         return self.url.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file on the Hugging Face Hub."""
+
+    repository: str
+    commit: str
+    name: str
+    size: int
+    sha256: str
+
+    @property
+    def download(self) -> Download:
+        return Download(f"{HUB}/{self.repository}/resolve/{self.commit}/{self.name}", self.size, self.sha256)
 
 
 @dataclass(frozen=True)
@@ -56,12 +72,21 @@ class TimmResNet:
 
     @property
     def source(self) -> str:
-        return f"https://huggingface.co/{self.repository}"
+        return f"{HUB}/{self.repository}"
 
     @property
-    def tensors(self) -> Download:
-        return Download(f"{self.source}/resolve/{self.commit}/model.safetensors", self.size, self.sha256)
+    def tensors(self) -> HubFile:
+        return HubFile(self.repository, self.commit, "model.safetensors", self.size, self.sha256)
 
+
+# Its id2label has ImageNet's classes in timm's order. timm's own repositories do not name them.
+IMAGENET_LABELS = HubFile(
+    repository="microsoft/resnet-50",
+    commit="34c2154c194f829b11125337b98c8f5f9965ff19",
+    name="config.json",
+    size=69_556,
+    sha256="a1be0f56d516d0b55f9844ce0fbfe5fb359195cba6c6c102d41ae6c202c84d5e",
+)
 
 MODELS: dict[str, DarknetModel | TimmResNet] = {
     "resnet18": TimmResNet(
