@@ -1,5 +1,6 @@
 """What goes into `detect` and what comes out, and the options of `darkpy test` that rest on them."""
 
+import copy
 import io
 import json
 import os
@@ -86,6 +87,16 @@ def test_arrays_and_supervision_hold_what_the_list_holds(net, photo, thresh):
     assert found.scores.tolist() == theirs.confidence.tolist() == [one.score for one in found]
     assert found.class_ids.tolist() == theirs.class_id.tolist() == [one.class_id for one in found]
     assert list(theirs["class_name"]) == [one.name for one in found]
+
+
+def test_a_part_or_a_copy_of_the_results_has_their_arrays_and_their_image(net, pixels):
+    found = net.detect(pixels)
+    dogs = net.detect(pixels, classes="dog")
+    assert found[found.class_ids == 1].draw() == dogs.draw() != found.draw()
+    np.testing.assert_array_equal(found[1:3].boxes, found.boxes[1:3])
+    assert found[np.array([2, 0])] == [found[2], found[np.array(0)]]
+    assert found[:0].best_score == found.best_score
+    assert copy.deepcopy(found).draw() == found.draw()
 
 
 def test_a_notebook_shows_the_drawing_also_from_another_folder(net, pixels, photo):

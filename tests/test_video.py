@@ -1,4 +1,5 @@
 import json
+import pickle
 import signal
 import threading
 import tracemalloc
@@ -188,6 +189,8 @@ def test_detect_video_is_lazy_and_lets_go_when_the_loop_is_left(model, monkeypat
     assert frames[13].time == pytest.approx(13 / 25)
     np.testing.assert_array_equal(frames[13].pixels, source[13].pixels)
     assert_close(frames[13].boxes, net.detect(source[13].pixels, 0.1, classes=1).boxes)
+    assert pickle.loads(pickle.dumps(frames[13])).draw() == frames[13].draw()
+    assert frames[13][:1].number == 13
 
     decoded = []
     monkeypatch.setattr(video_format, "Frame", lambda *fields: decoded.append(fields) or Frame(*fields))

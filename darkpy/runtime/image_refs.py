@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections import deque
+from typing import Self
 
 import numpy as np
 from PIL import Image
@@ -28,6 +29,9 @@ class ImageRef:
     def pixels(self) -> Pixels | None:
         source = self._weak() if self._weak else self._source
         return None if source is None else read_image(source, bgr=self._bgr)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
     def __getstate__(self) -> dict[str, object]:
         """Only a path goes to another process."""

@@ -1,9 +1,10 @@
 """What a network finds in an image."""
 
+import copy
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self, SupportsIndex, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,19 @@ class Detections(list[Detection]):
 
     best_score = 0.0
     image_ref: ImageRef | None = None
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Detection: ...
+    @overload
+    def __getitem__(self, index: slice | NDArray[np.bool_]) -> Self: ...
+
+    def __getitem__(self, index: SupportsIndex | slice | NDArray[np.bool_]) -> Detection | Self:
+        """A slice, a mask or an array of indices gives results of the same image."""
+        if isinstance(index, slice) or (isinstance(index, np.ndarray) and index.ndim):
+            chosen = copy.copy(self)
+            chosen[:] = [self[i] for i in np.arange(len(self))[index].tolist()]
+            return chosen
+        return super().__getitem__(cast(SupportsIndex, index))
 
     @property
     def boxes(self) -> NDArray[np.float32]:

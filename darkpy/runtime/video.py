@@ -26,6 +26,11 @@ class FrameDetections(Detections):
         self.pixels = frame.pixels
         self.pixel_aspect = frame.pixel_aspect
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickled reference drops its image, but a frame brings its pixels along."""
+        self.__dict__.update(state)
+        self.image_ref = ImageRef(self.pixels)
+
 
 class VideoDetections:
     """An iterator over an open video. It closes at its end, in a `with`, or when it is dropped.
