@@ -156,7 +156,18 @@ def test_the_command_takes_classes_by_name_or_id(cli, model, photo):
     by_name = cli("test", *model, photo, "--json", "--classes", "dog").out
     assert {found["name"] for found in json.loads(by_name)["detections"]} == {"dog"}
     assert cli("test", *model, photo, "--json", "--classes", "1, dog").out == by_name
+    both = cli("test", *model, photo, "--classes", "cat", "--classes", "dog").out
+    assert both == cli("test", *model, photo).out
     assert "Did you mean cat?" in cli("test", *model, photo, "--classes", "cats", status=2).err
+
+
+def test_a_model_given_the_wrong_way_is_told_the_right_one(cli, model, photo):
+    assert "write $(darkpy fetch yolo-fastest)" in cli("test", "yolo-fastest", photo, status=2).err
+    assert "Give the cfg first" in cli("test", *model[::-1], photo, status=2).err
+    with pytest.raises(darkpy.DarkpyError, match=re.escape('*darkpy.fetch("resnet18")')):
+        darkpy.load("resnet18")
+    with pytest.raises(darkpy.DarkpyError, match="Unpack the pair"):
+        darkpy.load(model)
 
 
 def test_saved_labels_make_a_dataset_with_their_images(cli, model, net, pixels):

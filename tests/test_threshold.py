@@ -15,7 +15,7 @@ from test_evaluation import boxes, findings_of
 
 import darkpy
 from darkpy.data.scenes import scenes
-from darkpy.evaluation import ranking, validation
+from darkpy.evaluation import plots, ranking, validation
 from darkpy.evaluation.mistakes import BACKGROUND, find_mistakes
 from darkpy.evaluation.precision import Boxes
 from darkpy.evaluation.score import Findings, score_objects, truth_of
@@ -123,6 +123,14 @@ def test_plots_need_no_more_memory_for_more_detections(rng, monkeypatch):
     assert drawn[0].confusion[0, BACKGROUND] == 70
 
 
+def test_a_class_with_one_true_positive_has_a_line_in_the_plot():
+    found = Boxes(np.array([[0.0, 0, 9, 9]]), np.array([0]), np.array([0.9]), None)
+    findings = findings_of(["a", "b"], [boxes((0, 0, 0, 9, 9, 0), (1, 20, 20, 29, 29, 0))], [found])
+    scores = validation.evaluate(findings, "voc12", results=None, plots=None, errors=False)
+    [axes] = plots._precision_curves(scores).axes
+    assert axes.lines[0].get_xydata().tolist() == [[0, 1], [1, 1]]
+
+
 def test_valid_gives_the_same_in_python_and_draws_three_pictures(cli):
     model = write_cfg(TINY_YOLO), seeded_weights("net.cfg")
     voc_folder("set", {"train": 2, "val": 3})
@@ -132,6 +140,8 @@ def test_valid_gives_the_same_in_python_and_draws_three_pictures(cli):
     Path("net.names").write_text("\n".join(names))
     before = set(Path().rglob("*"))
     scores = darkpy.load(*model).valid("set")
+    with pytest.raises(darkpy.DarkpyError, match="plot is the path of a picture"):
+        darkpy.load(*model).valid("set", plot=True)
     assert set(Path().rglob("*")) == before
 
     record = json.loads(cli("valid", *model, "--data", "set", "--json", "--plot", "plots/a.png").out)

@@ -19,6 +19,7 @@ from darkpy.formats.files import PathLike
 from darkpy.formats.names import fit_names, names_beside
 from darkpy.formats.overwriting import refuse_overwriting
 from darkpy.graph.architecture import Architecture
+from darkpy.pretrained.registry import refuse_model_name
 from darkpy.progress import ipython_bar
 from darkpy.runtime.finite import finite_watcher
 from darkpy.runtime.input_size import Size, at_size
@@ -155,6 +156,7 @@ def load(
     """
     if bn_divisor not in (None, "old", "new"):
         raise DarkpyError(f'bn_divisor is "old" or "new", not {bn_divisor!r}')
+    refuse_model_name(cfg)
     architecture = Architecture(cfg, resize)
     if size is not None:
         architecture = at_size(architecture, size)

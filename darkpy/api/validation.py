@@ -1,5 +1,6 @@
 """`net.valid`: reading the split, and sharing the work among ranks."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -52,6 +53,8 @@ def score_detector(
     """Whatever can be refused is, before the network runs."""
     score.check_metric(metric)
     network.limits(thresh, nms)
+    if plot and not isinstance(plot, str | os.PathLike):
+        raise DarkpyError('plot is the path of a picture, such as "scores.png"')
     plots = _prepare_plots(Path(plot), dataset) if plot else None
     if results:
         make_folder(results)

@@ -34,7 +34,7 @@ def test(
     names: options.Names = None,
     thresh: options.Thresh = None,
     nms: options.Nms = None,
-    classes: Annotated[str | None, typer.Option(help="Keep only these classes, by name or id: cat,dog.")] = None,
+    classes: Annotated[list[str] | None, typer.Option(help="Keep only these classes, by name or id: cat,dog.")] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for pictures: predictions, or none with --json.")] = None,
     save_labels: Annotated[
         bool, typer.Option("--save-labels", help="Write Darknet label files in that folder's labels/.")
@@ -54,10 +54,12 @@ def test(
     from darkpy.formats.files import make_folder
     from darkpy.formats.images import read_image
     from darkpy.formats.video import BadVideo, is_video
+    from darkpy.pretrained.registry import refuse_model_name
     from darkpy.runtime.drawing import draw_detections, save_picture
     from darkpy.runtime.label_writer import prepare_label_folder, write_labels
     from darkpy.runtime.prefetch import prefetched
 
+    refuse_model_name(cfg)  # before waiting for paths, since the image was then taken for the weights
     ranks = world()
     device, threads = ranks.place(device, threads)
     given = ranks.gather(_expanded(images or _typed_paths()) if ranks.leads else [])[0]
@@ -72,7 +74,7 @@ def test(
         raise DarkpyError(
             f"{cfg} is a classifier, which has no boxes. Leave out --thresh and --nms, --classes and --save-labels."
         )
-    wanted = None if classes is None else network.class_ids(_listed_classes(classes, network.names))
+    wanted = None if classes is None else network.class_ids(_listed_classes(",".join(classes), network.names))
     say(f"Running on {network.device}.")
     folder = out or (None if as_json else DEFAULT_OUT)
     pictures = _picture_paths(given, make_folder(folder)) if folder and network.is_detector else {}

@@ -64,7 +64,10 @@ def _precision_curves(scores: Scores) -> Any:
     styles = ("-", "--", ":", "-.")
     lines = []
     for i, (name, curve) in enumerate(scores.curves.items()):
-        [line] = axes.plot(curve.recall, curve.precision, styles[i // 10 % 4])
+        # Each true positive is a step, so that a class with only one has a line too.
+        recall = np.append(0, curve.recall)
+        precision = np.append(curve.precision[:1] if len(curve.precision) else 0, curve.precision)
+        [line] = axes.plot(recall, precision, styles[i // 10 % 4], drawstyle="steps-pre")
         point = scores.by_class[name]
         axes.plot(point.recall, point.precision, "o", color=line.get_color(), clip_on=False)
         lines.append(line)

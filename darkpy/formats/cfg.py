@@ -2,6 +2,7 @@
 
 import builtins
 import difflib
+import os
 import re
 from collections.abc import Callable, Collection
 from functools import partial
@@ -203,7 +204,12 @@ class Section:
 
 def find_cfg(path: PathLike) -> Path:
     """The file itself or, where cfg/NAME does not exist, the packaged one of that name."""
+    if not isinstance(path, str | os.PathLike):
+        hint = ". Unpack the pair of paths with *" if isinstance(path, tuple) else ""
+        raise DarkpyError(f"a cfg is given by its path, not as a {type(path).__name__}{hint}")
     path = Path(path)
+    if path.suffix == ".weights":
+        raise DarkpyError(f"{path}: is weights, not a cfg. Give the cfg first, and then its weights.")
     ours = packaged("cfg") / path.name
     if path.parent == Path("cfg") and not path.exists() and ours.is_file():
         log.info(f"There is no {path} here: using the one that comes with darkpy.")

@@ -189,6 +189,15 @@ def model_named(name: str) -> DarknetModel | TimmResNet:
     return MODELS[name]
 
 
+def refuse_model_name(cfg: PathLike) -> None:
+    """Says how to run a model whose name was given in place of its files."""
+    if str(cfg) in MODELS and not os.path.isfile(cfg):
+        raise DarkpyError(
+            f"{cfg} is the name of a published model, not a cfg. For its cfg and weights, "
+            f'write $(darkpy fetch {cfg}) in a command, or *darkpy.fetch("{cfg}") in Python.'
+        )
+
+
 def require_fetched(weights: PathLike) -> None:
     """Says how to get a missing file that has the name of a published one."""
     if os.path.exists(weights):
