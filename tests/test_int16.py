@@ -36,6 +36,8 @@ LAYERS = {
     "1 x 1, finished in registers": (15, 14, 300, "[conv] filters=70 batch_normalize=1 activation=leaky"),
     "1 x 1, pooled": (6, 10, 65, "[conv] filters=65 activation=leaky [maxpool] size=2 stride=2"),
     "strided": (13, 9, 70, "[conv] filters=40 size=3 stride=2 pad=1 activation=leaky"),
+    "strided, in bands": (21, 60, 40, "[conv] filters=64 size=3 stride=2 pad=1 activation=leaky"),
+    "1 x 1, strided into padding": (5, 6, 64, "[conv] filters=64 stride=2 padding=3 activation=linear"),
     "5 x 5": (6, 7, 64, "[conv] filters=39 size=5 pad=1 activation=linear"),
     "connected": (3, 3, 67, "[connected] output=45 activation=leaky"),
     "local": (4, 5, 16, "[local] filters=7 size=3 pad=1 activation=leaky"),

@@ -7,7 +7,7 @@
 
 namespace int16 {
 
-constexpr int PIXELS = 96;  // per task of the direct convolution
+constexpr int PIXELS = 96;  // multiplied together in the direct convolution
 constexpr int TILES = 66;   // per task of Winograd
 
 // weights [groups, filters, taps, channels] -> packed [groups, filters / PANEL, taps, a panel]
@@ -28,37 +28,35 @@ KERNEL void pack_filters_int16(const float* weights, int groups, int filters, in
     });
 }
 
-// Rows of the input as integers, a row for each group of each pixel. A last one of zeros is the padding.
+// One group's channels of a run of input pixels, as integers. A last row of zeros is the padding.
 struct QuantizedInput {
     Slabs slabs;
+    i64 first_pixel;
     i64 padding_row;
     float* steps;   // [rows, slabs]
     short* values;  // [rows, padded length]
 
     static i64 step_floats(i64 rows, Slabs slabs) { return divide_up((rows + 1) * slabs.count(), 16) * 16; }
-    static i64 floats_needed(i64 rows, Slabs slabs) {
+    static i64 floats_needed(Items pixels, Slabs slabs) {
+        i64 rows = pixels.last - pixels.first;
         return step_floats(rows, slabs) + (rows + 1) * slabs.padded_length() / 2;
     }
 
-    QuantizedInput(i64 rows, Slabs slabs, float* space)
+    // x starts at the group's first channel, and has `stride` floats a pixel.
+    QuantizedInput(const float* x, i64 stride, Items pixels, Slabs slabs, float* space)
         : slabs(slabs),
-          padding_row(rows),
+          first_pixel(pixels.first),
+          padding_row(pixels.last - pixels.first),
           steps(space),
-          values(reinterpret_cast<short*>(space + step_floats(rows, slabs))) {
+          values(reinterpret_cast<short*>(space + step_floats(padding_row, slabs))) {
+        for (i64 first = 0; first < padding_row; first += LANES)
+            for (int slab = 0; slab < slabs.count(); ++slab)
+                quantize_rows(x + (first_pixel + first) * stride + slab * SLAB, stride,
+                              minimum<i64>(LANES, padding_row - first), slabs.width(slab), row(first, slab),
+                              slabs.padded_length(), step(first, slab), slabs.count(),
+                              /*ahead=*/maximum<i64>(LANES * stride, 2048));
         std::memset(step(padding_row, 0), 0, sizeof(float) * slabs.count());
         std::memset(row(padding_row, 0), 0, sizeof(short) * slabs.padded_length());
-    }
-
-    // Fills some blocks of LANES rows from x [rows, length].
-    void fill(const float* x, Items blocks) const {
-        i64 length = slabs.length;
-        for (i64 block : blocks) {
-            i64 first = block * LANES;
-            for (int slab = 0; slab < slabs.count(); ++slab)
-                quantize_rows(x + first * length + slab * SLAB, length, minimum<i64>(LANES, padding_row - first),
-                              slabs.width(slab), row(first, slab), slabs.padded_length(), step(first, slab),
-                              slabs.count(), /*ahead=*/maximum<i64>(LANES * length, 2048));
-        }
     }
 
     short* row(i64 index, int slab) const { return values + index * slabs.padded_length() + slab * SLAB; }
@@ -68,86 +66,98 @@ struct QuantizedInput {
     }
 };
 
-// Each tap of the window is a GEMM over the channels, of whichever pixels it falls on.
+// The stored outputs of a convolution, each of which is side x side sums: 2 with pooling, and else 1.
+struct Outputs {
+    Window window, stored;
+    int side;
+
+    Outputs(Window window, bool pool) : window(window), stored(window), side(pool ? 2 : 1) {
+        stored.out_height /= side;
+        stored.out_width /= side;
+    }
+
+    bool pointwise() const { return window.size == 1 && window.stride == 1 && window.padding == 0 && side == 1; }
+
+    // The input pixels that a run of them reads. Unless it is pointwise, those are whole lines.
+    Items inputs_of(Items outputs) const {
+        if (pointwise()) return outputs;
+        Pixel first = stored.output_pixel(outputs.first);
+        Pixel last = stored.output_pixel(outputs.last - 1);
+        int top = first.y * side * window.stride - window.padding;
+        int bottom = (last.y * side + side - 1) * window.stride - window.padding + window.size;
+        return {window.input_index(first.image, clamp(top, 0, window.height), 0),
+                window.input_index(last.image, clamp(bottom, 0, window.height), 0)};
+    }
+
+    // rows [taps, count] gets the row of the input that each tap of each sum falls on.
+    void find_rows(Items outputs, int count, const QuantizedInput& input, i64* rows) const {
+        if (pointwise()) return std::iota(rows, rows + count, outputs.first - input.first_pixel);
+        Pixel p = stored.output_pixel(outputs.first);
+        for (int i = 0; i < count; stored.advance(p))
+            for (int corner = 0; corner < side * side; ++corner, ++i) {
+                int top = (p.y * side + corner / 2) * window.stride - window.padding;
+                int left = (p.x * side + corner % 2) * window.stride - window.padding;
+                i64* row = rows + i;
+                for (int y = top; y < top + window.size; ++y)
+                    for (int x = left; x < left + window.size; ++x, row += count)
+                        *row = window.inside(y, x) ? window.input_index(p.image, y, x) - input.first_pixel
+                                                   : input.padding_row;
+            }
+    }
+};
+
+// Each tap of the window is a GEMM over the channels, of whichever pixels it falls on. A task scales the input that it
+// needs, so that the integers stay in its cache. It takes several lines, since it shares their edges with others.
 template <bool VNNI>
 void convolve_direct(const float* x, int batch, Window window, const float* packed, int filters, int groups,
                      const Epilogue epilogue, Residual residual, float* y) {
     const Slabs slabs = {window.channels / groups};
-    i64 input_rows = window.input_index(batch, 0, 0) * groups;
-    const QuantizedInput input(input_rows, slabs, job_scratch.floats(QuantizedInput::floats_needed(input_rows, slabs)));
-    parallel_runs(divide_up(input_rows, LANES), [&](Items blocks) { input.fill(x, blocks); });
+    const Outputs all(window, epilogue.pool);
     int taps = window.size * window.size;
-    int side = epilogue.pool ? 2 : 1;
     int group_filters = filters / groups;
     int panels = divide_up(group_filters, PANEL);
-    Window stored = window;
-    stored.out_height /= side;
-    stored.out_width /= side;
-    TaskGrid grid(stored.output_index(batch, 0, 0), PIXELS / (side * side), panels);
+    int block = PIXELS / (all.side * all.side);
+    int band = all.pointwise() ? block : maximum(block, 4 * all.stored.out_width);
+    TaskGrid grid(all.stored.output_index(batch, 0, 0), band, panels);
 
     parallel_for(grid.tasks() * groups, [&](i64 task) {
         int group = task % groups;
-        Items outputs = grid.rows_of(task / groups);
-        int count = (outputs.last - outputs.first) * side * side;
-        i64* rows = reinterpret_cast<i64*>(task_scratch.floats(2 * taps * count));  // of the input, [taps, count]
-        Pixel p = stored.output_pixel(outputs.first);
-        for (int i = 0; i < count; stored.advance(p)) {
-            for (int corner = 0; corner < side * side; ++corner, ++i) {
-                for (int tap = 0; tap < taps; ++tap) {
-                    int row = (p.y * side + corner / 2) * window.stride - window.padding + tap / window.size;
-                    int column = (p.x * side + corner % 2) * window.stride - window.padding + tap % window.size;
-                    i64 inside = window.input_index(p.image, row, column) * groups + group;
-                    rows[tap * count + i] = window.inside(row, column) ? inside : input.padding_row;
-                }
-            }
-        }
+        Items own = grid.rows_of(task / groups);
+        Items inputs = all.inputs_of(own);
+        i64 table_floats = 2 * taps * PIXELS;
+        float* space = task_scratch.floats(table_floats + QuantizedInput::floats_needed(inputs, slabs));
+        i64* rows = reinterpret_cast<i64*>(space);
+        const QuantizedInput input(x + group * slabs.length, window.channels, inputs, slabs, space + table_floats);
 
-        for (i64 panel : grid.panels_of(task / groups)) {
-            alignas(64) float sums[PIXELS * PANEL];
-            for (int tap = 0; tap < taps; ++tap) {
-                const float* weights = packed + ((group * panels + panel) * taps + tap) * slabs.panel_size();
-                for (int slab = 0; slab < slabs.count(); ++slab)
-                    multiply_rows<VNNI>(input.slab_of(rows + tap * count, slab), count,
-                                        weights + slabs.slab_start(slab), slabs.pairs(slab), tap > 0 || slab > 0, sums);
-            }
-            int width = minimum<int>(PANEL, group_filters - panel * PANEL);
-            epilogue.store_panel(sums, PANEL, outputs, group * group_filters + panel * PANEL, width, filters, y);
-        }
-        residual.add(y, outputs, filters, grid.panels_of(task / groups));
-    });
-}
+        i64 blocks = divide_up(own.last - own.first, block);
+        for (i64 number = 0; number < blocks; ++number) {
+            Items run = run_of(own.last - own.first, blocks, number);
+            Items outputs = {own.first + run.first, own.first + run.last};
+            int count = (run.last - run.first) * all.side * all.side;
+            all.find_rows(outputs, count, input, rows);
 
-// 1 x 1 over many pixels. No two tasks share a pixel, so each scales its own, and the integers stay in cache.
-template <bool VNNI>
-void convolve_pointwise(const float* x, i64 pixels, int channels, const float* packed, int filters,
-                        const Epilogue epilogue, Residual residual, float* y) {
-    const Slabs slabs = {channels};
-    TaskGrid grid(pixels, PIXELS, divide_up(filters, PANEL));
-    i64 in_order[PIXELS];
-    std::iota(in_order, in_order + PIXELS, 0);
-
-    parallel_for(grid.tasks(), [&](i64 task) {
-        Items outputs = grid.rows_of(task);
-        int count = outputs.last - outputs.first;
-        const QuantizedInput input(count, slabs, task_scratch.floats(QuantizedInput::floats_needed(count, slabs)));
-        input.fill(x + outputs.first * channels, {0, divide_up(count, LANES)});
-        for (i64 panel : grid.panels_of(task)) {
-            alignas(64) float sums[PIXELS * PANEL];
-            const float* weights = packed + panel * slabs.panel_size();
-            int width = minimum<int>(PANEL, filters - panel * PANEL);
-            bool in_registers = width == PANEL && is_leaky_relu(epilogue.activator.kind);
-            int last = slabs.count() - 1;
-            for (int slab = 0; slab < (in_registers ? last : last + 1); ++slab)
-                multiply_rows<VNNI>(input.slab_of(in_order, slab), count, weights + slabs.slab_start(slab),
-                                    slabs.pairs(slab), slab > 0, sums);
-            if (in_registers) {
-                i64 start = outputs.first * filters;
-                PanelEpilogue<2, Whole> finish(epilogue, residual.from(start), panel * PANEL, filters, whole,
-                                               y + start);
-                multiply_rows_and_finish<VNNI>(input.slab_of(in_order, last), count, weights + slabs.slab_start(last),
-                                               slabs.pairs(last), last > 0, sums, finish);
-            } else {
-                epilogue.store_panel(sums, PANEL, outputs, panel * PANEL, width, filters, y);
+            for (i64 panel : grid.panels_of(task / groups)) {
+                alignas(64) float sums[PIXELS * PANEL];
+                int first_filter = group * group_filters + panel * PANEL;
+                int width = minimum<int>(PANEL, group_filters - panel * PANEL);
+                bool in_registers = width == PANEL && !epilogue.pool && is_leaky_relu(epilogue.activator.kind);
+                for (int tap = 0; tap < taps; ++tap)
+                    for (int slab = 0; slab < slabs.count(); ++slab) {
+                        SlabRows a = input.slab_of(rows + tap * count, slab);
+                        const float* b = packed + ((group * panels + panel) * taps + tap) * slabs.panel_size() +
+                                         slabs.slab_start(slab);
+                        bool resume = tap > 0 || slab > 0;
+                        if (in_registers && tap == taps - 1 && slab == slabs.count() - 1) {
+                            i64 start = outputs.first * filters;
+                            PanelEpilogue<2, Whole> finish(epilogue, residual.from(start), first_filter, filters, whole,
+                                                           y + start);
+                            multiply_rows_and_finish<VNNI>(a, count, b, slabs.pairs(slab), resume, sums, finish);
+                        } else {
+                            multiply_rows<VNNI>(a, count, b, slabs.pairs(slab), resume, sums);
+                        }
+                    }
+                if (in_registers) continue;
+                epilogue.store_panel(sums, PANEL, outputs, first_filter, width, filters, y);
                 residual.add(y, outputs, filters, {panel, panel + 1});
             }
         }
@@ -158,17 +168,9 @@ void convolve_pointwise(const float* x, i64 pixels, int channels, const float* p
 KERNEL void conv_direct_int16(const float* x, int batch, Window window, const float* packed, int filters, int groups,
                               const float* gain, const float* shift, int activation, int pool, const float* other,
                               int other_activation, int vnni, float* y) {
+    auto convolve = vnni ? convolve_direct<true> : convolve_direct<false>;
     Epilogue epilogue = {gain, shift, Activator(activation), bool(pool)};
-    Residual residual = {other, other_activation};
-    i64 pixels = window.input_index(batch, 0, 0);
-    bool pointwise = window.size == 1 && window.stride == 1 && window.padding == 0 && groups == 1;
-    if (pointwise && !pool && pixels > 2 * PIXELS) {
-        auto convolve = vnni ? convolve_pointwise<true> : convolve_pointwise<false>;
-        convolve(x, pixels, window.channels, packed, filters, epilogue, residual, y);
-    } else {
-        auto convolve = vnni ? convolve_direct<true> : convolve_direct<false>;
-        convolve(x, batch, window, packed, filters, groups, epilogue, residual, y);
-    }
+    convolve(x, batch, window, packed, filters, groups, epilogue, {other, other_activation}, y);
 }
 
 // Winograd (common/winograd.h). The transforms are in float, and only the 36 GEMMs in integers. Unlike the float
@@ -240,9 +242,8 @@ void convolve_winograd(const float* x, int batch, Window window, const float* pa
             }
             for (int tile = 0; tile < count; ++tile)
                 winograd::store_tile(sums + tile * PANEL, sum_stride, tiling.corner(tiles.first + tile), window,
-                                     filters, panel * PANEL, epilogue, y);
+                                     filters, panel * PANEL, epilogue, residual, y);
         }
-        winograd::add_residual(residual, tiles, window, filters, grid.panels_of(task), y);
     });
 }
 

@@ -114,13 +114,14 @@ inline void transform_input(const float* x, Window window, Pixel corner, int cou
 
 // Turns one tile's sums for one panel into pixels, and stores those that lie in the image.
 inline void store_tile(const float* sums, i64 position_stride, Pixel corner, Window window, int filters, int first,
-                       const Epilogue epilogue, float* y) {
+                       const Epilogue epilogue, const Residual residual, float* y) {
     int side = epilogue.pool ? 2 : 1;
     int height = window.out_height / side;
     int width = window.out_width / side;
     int rows = height - corner.y / side;
     int columns = width - corner.x / side;
     float* out = y + ((i64(corner.image) * height + corner.y / side) * width + corner.x / side) * filters;
+    const Activator other_activator(residual.activation);
     bool usual = rows >= 4 / side && columns >= 4 / side && is_leaky_relu(epilogue.activator.kind);
     for (int filter = first; filter < first + PANEL; filter += LANES, sums += LANES) {
         Floats gain = epilogue.gain ? whole.load(epilogue.gain + filter) : splat(1);
@@ -141,6 +142,11 @@ inline void store_tile(const float* sums, i64 position_stride, Pixel corner, Win
         auto store = [&](int i, int j, Floats value) INLINED {
             float* pixel = out + filter + i * opaque(i64(width) * filters) + j * opaque(i64(filters));
             __builtin_prefetch(pixel + 8 / side * filters, 1, 2);  // two tiles ahead
+            if (residual.other) {
+                const float* other = residual.other + (pixel - y);
+                __builtin_prefetch(other + 8 * filters, 0, 2);
+                value = other_activator.leaky_relu(value + whole.load(other));
+            }
             whole.store(pixel, value);
         };
         if (usual && epilogue.pool) {
@@ -154,21 +160,6 @@ inline void store_tile(const float* sums, i64 position_stride, Pixel corner, Win
             for (int i = 0; i < minimum(4 / side, rows); ++i)
                 for (int j = 0; j < minimum(4 / side, columns); ++j)
                     store(i, j, epilogue.activator.forward(values[i][j]));
-        }
-    }
-}
-
-// Neighbouring tiles go together, a line of pixels at a time, so that the other tensor is read in long runs.
-inline void add_residual(Residual residual, Items tiles, Window window, int filters, Items panels, float* y) {
-    if (!residual.other) return;
-    Tiling tiling(window);
-    for (i64 tile = tiles.first, count; tile < tiles.last; tile += count) {
-        Pixel corner = tiling.corner(tile);
-        count = minimum<i64>(tiles.last - tile, tiling.across - corner.x / 4);
-        int width = minimum<int>(4 * count, window.out_width - corner.x);
-        for (int row = corner.y; row < minimum(corner.y + 4, window.out_height); ++row) {
-            i64 first = window.output_index(corner.image, row, corner.x);
-            residual.add(y, {first, first + width}, filters, panels);
         }
     }
 }
@@ -223,9 +214,8 @@ KERNEL void conv_winograd(const float* x, int batch, Window window, const float*
             }
             for (int t = 0; t < count; ++t)
                 store_tile(m + t * PANEL, m_stride, tiling.corner(tiles.first + t), window, filters, panel * PANEL,
-                           {gain, shift, Activator(activation), bool(pool)}, y);
+                           {gain, shift, Activator(activation), bool(pool)}, {other, other_activation}, y);
         }
-        add_residual({other, other_activation}, tiles, window, filters, grid.panels_of(task), y);
     });
 }
 
