@@ -16,12 +16,13 @@ from darkpy.recipes.start import Start
 BOX_VALUES = 5  # before an anchor's class scores: x, y, width, height and objectness
 NEW_ANCHORS = 3
 NECK_FILTERS = 128
+CONTEXT_LAYERS = 3  # 3x3 convolutions on the coarsest features, so that a cell sees all of a large object
 HEAD_STRIDE = 16
 FROZEN_STRIDE = 8  # a backbone does not learn up to here: these layers are the most general, and half of a step's time
-BACKBONE_RATE = 0.3  # of the new layers' rate
+BACKBONE_RATE = 0.1  # of the new layers' rate
 JITTER = 0.2
 # The keys of a pre-trained [yolo] that say what its outputs mean.
-DECODING_KEYS = ("mask", "scale_x_y", "new_coords", "nms_kind", "beta_nms")
+DECODING_KEYS = ("mask", "scale_x_y", "new_coords")
 
 
 class Draft(NamedTuple):
@@ -36,18 +37,21 @@ def _yolo(anchors: Sizes, classes: int, decoding: dict[str, str]) -> str:
         "num": len(anchors),
         "classes": classes,
         "jitter": JITTER,
+        "resize": 1.5,
         "ignore_thresh": 0.7,
         "iou_thresh": 0.25,
         "iou_loss": "ciou",
-        "iou_normalizer": 0.07,
+        "iou_normalizer": 0.15,
         "max_delta": 2,
+        "nms_kind": "greedynms",
     }
     notes = {
         "anchors": "Typical widths and heights of the data's boxes, in pixels of the input.",
-        "jitter": "In training, each edge of the image moves by up to this fraction.",
+        "jitter": "In training, each edge of the image moves by up to this fraction, and it is zoomed in or out.",
         "ignore_thresh": "A box that overlaps a truth by more than this is not taught as background.",
         "iou_thresh": "Every anchor whose shape fits a truth this well learns it, and not only the best.",
         "iou_loss": "The box loss, its weight, and the limit of its gradient.",
+        "nms_kind": "Of two boxes that overlap, NMS is likelier to keep both if their centres are apart.",
     }
     return section("yolo", options, notes)
 
@@ -126,7 +130,8 @@ def backbone_with_yolo(start: Start, classes: int, sizes: Sizes) -> Draft:
     """One head. As in a feature pyramid, coarser features are upsampled to its stride and joined with finer ones."""
     draft = _backbone(start)
     sections = draft.sections
-    sections += [convolution(NECK_FILTERS, size=1), convolution(NECK_FILTERS, size=3)]
+    sections.append(convolution(NECK_FILTERS, size=1))
+    sections += [convolution(NECK_FILTERS, size=3) for _ in range(CONTEXT_LAYERS)]
     stride = start.stride(start.backbone[-1])
     while stride > HEAD_STRIDE and (finer := start.features(stride // 2)):
         stride //= 2

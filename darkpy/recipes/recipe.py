@@ -144,6 +144,7 @@ class Recipe:
             "policy": "poly",
             "power": 1,
             "flip": 1,
+            "mosaic": int(self.head == "yolo"),
             "hue": 0.05,
             "saturation": 1.5,
             "exposure": 1.5,
@@ -158,6 +159,7 @@ class Recipe:
             "adam": "Adam, which gets further than SGD in a short run.",
             "learning_rate": "The rate rises for burn_in steps, and then falls in a straight line to 0.",
             "flip": "Augmentation. Set flip=0 if left and right tell classes apart, and hue=0 if fine colours do.",
+            "mosaic": "With 1, half of the examples are pieced together from four photos.",
             "hold_out": "The data has no validation split, so darkpy makes one of this share. Darknet ignores the key.",
         }
         return section("net", options, notes)
