@@ -18,8 +18,8 @@ NEW_ANCHORS = 3
 NECK_FILTERS = 128
 CONTEXT_LAYERS = 3  # 3x3 convolutions on the coarsest features, so that a cell sees all of a large object
 HEAD_STRIDE = 16
-FROZEN_STRIDE = 8  # a backbone does not learn up to here: these layers are the most general, and half of a step's time
-BACKBONE_RATE = 0.1  # of the new layers' rate
+AMPLE_BOXES = 2500  # with fewer to learn from, a backbone at the full rate overfits
+CLASSIFIER_RATE = 0.4  # a further factor on a backbone's rate, under a head whose first gradients are noise
 JITTER = 0.2
 # The keys of a pre-trained [yolo] that say what its outputs mean.
 DECODING_KEYS = ("mask", "scale_x_y", "new_coords")
@@ -41,7 +41,7 @@ def _yolo(anchors: Sizes, classes: int, decoding: dict[str, str]) -> str:
         "ignore_thresh": 0.7,
         "iou_thresh": 0.25,
         "iou_loss": "ciou",
-        "iou_normalizer": 0.15,
+        "iou_normalizer": 0.1,
         "max_delta": 2,
         "nms_kind": "greedynms",
     }
@@ -54,6 +54,11 @@ def _yolo(anchors: Sizes, classes: int, decoding: dict[str, str]) -> str:
         "nms_kind": "Of two boxes that overlap, NMS is likelier to keep both if their centres are apart.",
     }
     return section("yolo", options, notes)
+
+
+def _backbone_rate(boxes: int) -> float:
+    """As a factor on the rate of [net]."""
+    return round(min(1, math.sqrt(boxes / AMPLE_BOXES)), 2)
 
 
 def _whole_pixels(anchors: Sizes) -> Sizes:
@@ -75,6 +80,8 @@ def refitted_detector(start: Start, names: list[str], sizes: Sizes) -> Draft:
             decoding = {key: value for key, value in head.section.values().items() if key in DECODING_KEYS}
             draft.sections.append(_yolo(_refined_anchors(head, sizes), len(names), decoding))
         else:
+            if layer.params and layer.index < len(start.backbone):
+                options["learning_rate"] = _backbone_rate(len(sizes))
             draft.sections.append(section(layer.section.kind, options))
             draft.arrays.extend(layer.params.values())
     return draft
@@ -110,25 +117,26 @@ def _refitted_predictor(layer: Layer, head: Yolo, anchors: Sizes, rows: list[int
     return [biases, weights]
 
 
-def _backbone(start: Start) -> Draft:
-    frozen = start.features(FROZEN_STRIDE)
+def _backbone(start: Start, boxes: int) -> Draft:
+    """The first layers are frozen: they are the most general, and much of a step's time."""
+    frozen = start.features(stride=4 if boxes >= AMPLE_BOXES else 8)
     notes = {"stopbackward": "This layer and all before it stay as they are. Delete the line to train them too."}
     draft = Draft([], [])
     for layer in start.backbone:
         options = inherited(layer)
         if layer.params and not (frozen and layer.index <= frozen.index):
-            options["learning_rate"] = BACKBONE_RATE
+            options["learning_rate"] = round(CLASSIFIER_RATE * _backbone_rate(boxes), 3)
         if layer is frozen:
             options["stopbackward"] = 1
         draft.sections.append(section(layer.section.kind, options, notes))
         draft.arrays.extend(layer.params.values())
-    draft.sections.append(comment("The pre-trained layers end here. Their learning_rate is a factor on that of [net]."))
+    draft.sections.append(comment("The pre-trained layers end here."))
     return draft
 
 
 def backbone_with_yolo(start: Start, classes: int, sizes: Sizes) -> Draft:
     """One head. As in a feature pyramid, coarser features are upsampled to its stride and joined with finer ones."""
-    draft = _backbone(start)
+    draft = _backbone(start, len(sizes))
     sections = draft.sections
     sections.append(convolution(NECK_FILTERS, size=1))
     sections += [convolution(NECK_FILTERS, size=3) for _ in range(CONTEXT_LAYERS)]
@@ -148,9 +156,9 @@ def backbone_with_yolo(start: Start, classes: int, sizes: Sizes) -> Draft:
     return draft
 
 
-def backbone_with_detection(start: Start, classes: int, shape: Shape) -> Draft:
+def backbone_with_detection(start: Start, classes: int, sizes: Sizes, shape: Shape) -> Draft:
     """YOLOv1's head, with a cell for each pixel of the backbone's last feature map."""
-    draft = _backbone(start)
+    draft = _backbone(start, len(sizes))
     side = shape.width // start.stride(start.backbone[-1])
     connected = {"output": side * side * (BOX_VALUES + classes), "activation": "linear", "learning_rate": 0.1}
     detection = {

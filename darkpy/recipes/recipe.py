@@ -41,6 +41,7 @@ START_SECONDS = 3
 
 RATE = 0.003
 WARM_UP_SHARE = 0.05
+CROWDED = 8  # boxes in an image. Such photos are varied enough without mosaics, whose seams would cut many boxes
 
 
 class Plan(NamedTuple):
@@ -125,9 +126,10 @@ class Recipe:
             return heads.refitted_detector(self.start, self.names, sizes)
         if self.head == "yolo":
             return heads.backbone_with_yolo(self.start, len(self.names), sizes)
-        return heads.backbone_with_detection(self.start, len(self.names), shape)
+        return heads.backbone_with_detection(self.start, len(self.names), sizes, shape)
 
     def _net(self, plan: Plan) -> str:
+        boxes_an_image = np.mean([len(sample.classes) for sample in self.training.samples])
         options = {
             "width": plan.shape.width,
             "height": plan.shape.height,
@@ -144,7 +146,7 @@ class Recipe:
             "policy": "poly",
             "power": 1,
             "flip": 1,
-            "mosaic": int(self.head == "yolo"),
+            "mosaic": int(self.head == "yolo" and boxes_an_image < CROWDED),
             "hue": 0.05,
             "saturation": 1.5,
             "exposure": 1.5,
@@ -157,7 +159,8 @@ class Recipe:
             "batch": "The images of one step. More subdivisions need less memory.",
             "max_batches": f"The steps of the run: {epochs:.1f} epochs.",
             "adam": "Adam, which gets further than SGD in a short run.",
-            "learning_rate": "The rate rises for burn_in steps, and then falls in a straight line to 0.",
+            "learning_rate": "The rate rises for burn_in steps, and then falls in a straight line to 0. "
+            "A layer's own learning_rate is a factor on it, which spares what the layer has already learnt.",
             "flip": "Augmentation. Set flip=0 if left and right tell classes apart, and hue=0 if fine colours do.",
             "mosaic": "With 1, half of the examples are pieced together from four photos.",
             "hold_out": "The data has no validation split, so darkpy makes one of this share. Darknet ignores the key.",
