@@ -80,6 +80,35 @@ def test_a_classifier_is_cut_before_the_layer_of_its_classes(pets, speed):
     assert Architecture(cfg).classes == 3
 
 
+def test_yolov1s_head_goes_on_the_coarsest_features_with_seven_cells(pets, speed):
+    pyramid = BACKBONE + "[upsample] [route] layers=-1,3 " + YOLO.format(0)
+    cfg, _ = darkpy.new("pets", pets, head="detection", **start_from(pyramid))
+    architecture = Architecture(cfg)
+    assert (architecture.input_shape.width, architecture.head.rows) == (224, 7)
+
+
+def test_a_crop_layer_shows_the_whole_input(pets, speed):
+    cropping = CLASSIFIER.replace("channels=3", "channels=3 [crop] crop_width=64 crop_height=64 flip=1")
+    cfg, _ = darkpy.new("pets", pets, size=96, **start_from(cropping))
+    crop = Architecture(cfg).layers[0]
+    assert crop.output_shape == crop.input_shape
+    assert not crop.cropping.flip
+
+
+def test_many_boxes_train_more_of_the_backbone_and_faster(speed):
+    def trained(name, boxes):
+        lines = [f"0 .5 .5 {0.2 + i / 1000} .5" for i in range(boxes)]
+        cfg, _ = darkpy.new(name, folder_of(name, "\n".join(lines), count=20), **start_from(CLASSIFIER))
+        return Architecture(cfg)
+
+    few = trained("few", boxes=2)
+    many = trained("many", boxes=150)
+    assert many.first_learner < few.first_learner
+    assert few.layers[4].rate_scale < many.layers[4].rate_scale < many.layers[5].rate_scale
+    assert few.config.augmentation.mosaic
+    assert not many.config.augmentation.mosaic
+
+
 def test_a_detector_keeps_its_boxes_and_the_classes_that_it_knows(speed, rng):
     start = start_from(DETECTOR)
     put("start.names", "cat\naeroplane\ndog\n")
@@ -150,10 +179,12 @@ def test_it_overwrites_nothing(pets, existing):
         ({"start": "resnet18"}, "Pass --from CFG"),
         ({"start": "resnet81", "weights": None}, "Did you mean resnet18"),
         ({"data": "empty"}, "has no boxes"),
+        ({"data": "scored"}, "has no training split. List"),
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_no_file(change, message):
     folder_of("empty", "")
+    folder_of("scored/valid", "0 .5 .5 .5 .5")
     arguments = {"name": "pets", "data": folder_of("photos", "0 .5 .5 .5 .5")} | start_from(CLASSIFIER) | change
     with pytest.raises(darkpy.DarkpyError, match=message) as error:
         darkpy.new(**arguments)

@@ -9,6 +9,7 @@ from darkpy.backends import open_device
 from darkpy.data.anchors import box_sizes
 from darkpy.data.dataset import Dataset
 from darkpy.data.sources import open_source
+from darkpy.data.splits import TRAIN
 from darkpy.errors import DarkpyError, log, suggesting_keywords, suggestion
 from darkpy.evaluation.score import has_truths
 from darkpy.formats.files import PathLike, make_folder
@@ -88,6 +89,8 @@ def _free_paths(name: PathLike) -> tuple[Path, Path]:
 def _read(data: PathLike) -> tuple[Dataset, Dataset | None, float]:
     """The training and validation splits, and the share that was held out to make the second."""
     catalog = open_source(data)
+    if not catalog.trained and TRAIN not in catalog.roles:
+        raise DarkpyError(f"{data}: has no training split. List its images in train.txt, or put them in train/.")
     hold_out = 0.0
     if catalog.validation_split() is None:
         count = len(catalog.listing(catalog.training_split()).entries)

@@ -10,6 +10,7 @@ from darkpy.data.anchors import Sizes, cluster, count_distinct, refine
 from darkpy.formats.coco import SPELLINGS
 from darkpy.layers.anchored import Yolo
 from darkpy.layers.base import Layer, Shape
+from darkpy.layers.crop import Crop
 from darkpy.recipes.sections import comment, convolution, inherited, section
 from darkpy.recipes.start import Start
 
@@ -117,13 +118,15 @@ def _refitted_predictor(layer: Layer, head: Yolo, anchors: Sizes, rows: list[int
     return [biases, weights]
 
 
-def _backbone(start: Start, boxes: int) -> Draft:
+def _backbone(start: Start, boxes: int, shape: Shape) -> Draft:
     """The first layers are frozen: they are the most general, and much of a step's time."""
     frozen = start.features(stride=4 if boxes >= AMPLE_BOXES else 8)
     notes = {"stopbackward": "This layer and all before it stay as they are. Delete the line to train them too."}
     draft = Draft([], [])
     for layer in start.backbone:
         options = inherited(layer)
+        if isinstance(layer, Crop):  # it keeps only its change of range: boxes would not follow its random views
+            options = {"crop_width": shape.width, "crop_height": shape.height, "noadjust": int(layer.cropping.noadjust)}
         if layer.params and not (frozen and layer.index <= frozen.index):
             options["learning_rate"] = round(CLASSIFIER_RATE * _backbone_rate(boxes), 3)
         if layer is frozen:
@@ -134,9 +137,9 @@ def _backbone(start: Start, boxes: int) -> Draft:
     return draft
 
 
-def backbone_with_yolo(start: Start, classes: int, sizes: Sizes) -> Draft:
+def backbone_with_yolo(start: Start, classes: int, sizes: Sizes, shape: Shape) -> Draft:
     """One head. As in a feature pyramid, coarser features are upsampled to its stride and joined with finer ones."""
-    draft = _backbone(start, len(sizes))
+    draft = _backbone(start, len(sizes), shape)
     sections = draft.sections
     sections.append(convolution(NECK_FILTERS, size=1))
     sections += [convolution(NECK_FILTERS, size=3) for _ in range(CONTEXT_LAYERS)]
@@ -158,7 +161,7 @@ def backbone_with_yolo(start: Start, classes: int, sizes: Sizes) -> Draft:
 
 def backbone_with_detection(start: Start, classes: int, sizes: Sizes, shape: Shape) -> Draft:
     """YOLOv1's head, with a cell for each pixel of the backbone's last feature map."""
-    draft = _backbone(start, len(sizes))
+    draft = _backbone(start, len(sizes), shape)
     side = shape.width // start.stride(start.backbone[-1])
     connected = {"output": side * side * (BOX_VALUES + classes), "activation": "linear", "learning_rate": 0.1}
     detection = {

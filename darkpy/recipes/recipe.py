@@ -26,6 +26,7 @@ LEAST_SIDE = 160  # however little time there is
 USUAL_SIDE = 256
 MOST_SIDE = 640
 MOST_DETECTION_SIDE = 448  # YOLOv1's connected layer grows with the fourth power of it
+LEAST_CELLS = 7  # along a side of YOLOv1's grid, as in the paper
 SMALL_BOX_PERCENTILE = 5
 SMALL_BOX_PIXELS = 24  # that such a box should measure in the input
 MOST_ASPECT = 2
@@ -71,7 +72,7 @@ class Recipe:
         if steps >= LARGE_BATCH_FROM and self._most_steps(BATCH) >= LARGE_BATCH_FROM:
             better = plan._replace(batch=LARGE_BATCH)
         elif steps < WANTED_STEPS and not size:  # a step's time grows with the input's area
-            better = plan._replace(shape=self._shape(max(LEAST_SIDE, side * math.sqrt(steps / WANTED_STEPS))))
+            better = plan._replace(shape=self._shape(side * math.sqrt(steps / WANTED_STEPS)))
         if better != plan:
             plan = better
             costs = self._measure(plan, device)
@@ -104,12 +105,16 @@ class Recipe:
         small = np.percentile(fractions, SMALL_BOX_PERCENTILE) / MOST_SIDE
         photos = np.median([math.sqrt(sample.width * sample.height) for sample in self.training.samples])
         most = MOST_DETECTION_SIDE if self.head == "detection" else MOST_SIDE
-        return max(LEAST_SIDE, min(max(USUAL_SIDE, float(SMALL_BOX_PIXELS / small)), float(photos), most))
+        return min(max(USUAL_SIDE, float(SMALL_BOX_PIXELS / small)), float(photos), most)
 
     def _shape(self, side: float) -> Shape:
         """In the proportions of the typical photo. YOLOv1's grid is square."""
         aspect = float(np.median([sample.width / sample.height for sample in self.training.samples]))
-        aspect = 1 if self.head == "detection" else min(max(aspect, 1 / MOST_ASPECT), MOST_ASPECT)
+        aspect = min(max(aspect, 1 / MOST_ASPECT), MOST_ASPECT)
+        side = max(side, LEAST_SIDE)
+        if self.head == "detection":
+            aspect = 1
+            side = max(side, LEAST_CELLS * self.start.stride(self.start.backbone[-1]))
         step = self._size_step
         width = max(1, round(side * math.sqrt(aspect) / step)) * step
         height = max(1, round(side / math.sqrt(aspect) / step)) * step
@@ -125,7 +130,7 @@ class Recipe:
         if self._refits:
             return heads.refitted_detector(self.start, self.names, sizes)
         if self.head == "yolo":
-            return heads.backbone_with_yolo(self.start, len(self.names), sizes)
+            return heads.backbone_with_yolo(self.start, len(self.names), sizes, shape)
         return heads.backbone_with_detection(self.start, len(self.names), sizes, shape)
 
     def _net(self, plan: Plan) -> str:

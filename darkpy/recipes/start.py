@@ -39,7 +39,9 @@ class Start:
         layers = layers[: len(self.layers)]
         if not any(layer.params for layer in layers):
             raise DarkpyError(f"{self.architecture.path}: has no convolutional layers to put a head on")
-        return layers
+        # A feature pyramid may lead back to finer features before the first head.
+        coarsest = min(reversed(layers), key=lambda layer: layer.output_shape.width)
+        return layers[: coarsest.index + 1]
 
     @property
     def yolo_heads(self) -> list[Yolo]:
