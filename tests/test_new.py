@@ -152,6 +152,12 @@ def test_small_boxes_get_a_larger_input_if_there_is_time(speed):
     assert small.width / small.height == pytest.approx(2, abs=0.15)
 
 
+@pytest.mark.parametrize("side, stride", [(0.1, 8), (0.5, 16)])
+def test_small_boxes_get_a_finer_head(speed, side, stride):
+    cfg, _ = darkpy.new("pets", folder_of("pets", f"0 .5 .5 {side} {side}"), size=128, **start_from(CLASSIFIER))
+    assert Architecture(cfg).head.columns == 128 // stride
+
+
 def test_a_name_is_fetched(pets, speed, monkeypatch):
     models = {"resnet18": tuple(start_from(CLASSIFIER).values())}
     monkeypatch.setattr("darkpy.api.new.fetch", models.pop)

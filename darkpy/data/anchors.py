@@ -30,6 +30,11 @@ def anchor_iou(sizes: Sizes, anchors: Sizes) -> Sizes:
     return np.asarray(intersection / (sizes.prod(axis=1)[:, None] + anchors.prod(axis=1) - intersection))
 
 
+def small_side(sizes: Sizes) -> float:
+    """The side of a square with the area that one box in twenty is under."""
+    return float(np.percentile(np.sqrt(sizes.prod(axis=1)), 5))
+
+
 def count_distinct(sizes: Sizes) -> int:
     return len(np.unique(sizes.round(2), axis=0))
 

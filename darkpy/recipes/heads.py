@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy.backends.device import Floats
-from darkpy.data.anchors import Sizes, cluster, count_distinct, refine
+from darkpy.data.anchors import Sizes, cluster, count_distinct, refine, small_side
 from darkpy.formats.coco import SPELLINGS
 from darkpy.layers.anchored import Yolo
 from darkpy.layers.base import Layer, Shape
@@ -18,7 +18,6 @@ BOX_VALUES = 5  # before an anchor's class scores: x, y, width, height and objec
 NEW_ANCHORS = 3
 NECK_FILTERS = 128
 CONTEXT_LAYERS = 3  # 3x3 convolutions on the coarsest features, so that a cell sees all of a large object
-HEAD_STRIDE = 16
 AMPLE_BOXES = 2500  # with fewer to learn from, a backbone at the full rate overfits
 CLASSIFIER_RATE = 0.4  # a further factor on a backbone's rate, under a head whose first gradients are noise
 JITTER = 0.2
@@ -137,6 +136,12 @@ def _backbone(start: Start, boxes: int, shape: Shape) -> Draft:
     return draft
 
 
+def _head_stride(sizes: Sizes) -> int:
+    """8 where small boxes span under two cells of 16, unless the typical box would then span over ten."""
+    is_fine = small_side(sizes) < 2 * 16 and np.median(np.sqrt(sizes.prod(axis=1))) <= 10 * 8
+    return 8 if is_fine else 16
+
+
 def backbone_with_yolo(start: Start, classes: int, sizes: Sizes, shape: Shape) -> Draft:
     """One head. As in a feature pyramid, coarser features are upsampled to its stride and joined with finer ones."""
     draft = _backbone(start, len(sizes), shape)
@@ -144,14 +149,16 @@ def backbone_with_yolo(start: Start, classes: int, sizes: Sizes, shape: Shape) -
     sections.append(convolution(NECK_FILTERS, size=1))
     sections += [convolution(NECK_FILTERS, size=3) for _ in range(CONTEXT_LAYERS)]
     stride = start.stride(start.backbone[-1])
-    while stride > HEAD_STRIDE and (finer := start.features(stride // 2)):
+    filters = NECK_FILTERS
+    while stride > _head_stride(sizes) and (finer := start.features(stride // 2)):
         stride //= 2
+        filters = NECK_FILTERS if stride > 8 else NECK_FILTERS // 2
         sections += [
             section("upsample", {"stride": 2}),
             section("route", {"layers": f"-1,{finer.index}"}),
-            convolution(NECK_FILTERS, size=1),
-            convolution(NECK_FILTERS, size=3),
+            convolution(filters, size=1),
         ]
+    sections.append(convolution(filters, size=3))
     anchors, _ = cluster(sizes, min(NEW_ANCHORS, count_distinct(sizes)))
     predictor = {"filters": len(anchors) * (BOX_VALUES + classes), "size": 1, "stride": 1, "activation": "linear"}
     sections.append(section("convolutional", predictor, {"filters": "Anchors in mask * (5 + classes)."}))

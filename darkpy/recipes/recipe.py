@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from darkpy.backends.device import Device
-from darkpy.data.anchors import box_sizes
+from darkpy.data.anchors import box_sizes, small_side
 from darkpy.data.dataset import Dataset
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import write_text
@@ -27,16 +27,16 @@ USUAL_SIDE = 256
 MOST_SIDE = 640
 MOST_DETECTION_SIDE = 448  # YOLOv1's connected layer grows with the fourth power of it
 LEAST_CELLS = 7  # along a side of YOLOv1's grid, as in the paper
-SMALL_BOX_PERCENTILE = 5
-SMALL_BOX_PIXELS = 24  # that such a box should measure in the input
+SMALL_BOX_PIXELS = 24  # that a small box should measure in the input
 MOST_ASPECT = 2
 
 BATCH = 8
 LARGE_BATCH = 16
 LARGE_BATCH_FROM = 8000  # steps at the small one
-WANTED_STEPS = 1000  # the input shrinks to afford so many
+WANTED_STEPS = 600  # the input shrinks to afford so many
 LEAST_STEPS = 10
 MOST_EPOCHS = 300
+FEW_STEPS = 1000  # a tiny dataset may have so many, however many epochs they are
 TIME_SHARE = 0.92  # of the time allowed. The rest is for checkpoints, and for error in the measurement
 START_SECONDS = 3
 
@@ -80,7 +80,7 @@ class Recipe:
         return plan._replace(steps=steps), START_SECONDS + _duration(steps, costs)
 
     def _most_steps(self, batch: int) -> int:
-        return max(WANTED_STEPS, MOST_EPOCHS * len(self.training.samples) // batch)
+        return max(FEW_STEPS, MOST_EPOCHS * len(self.training.samples) // batch)
 
     def _measure(self, plan: Plan, device: Device) -> Costs:
         with TemporaryDirectory() as folder:
@@ -101,11 +101,10 @@ class Recipe:
 
     def _wanted_side(self) -> float:
         """Of a square with the input's area: enough for the small boxes, and no more than the photos have."""
-        fractions = np.sqrt(box_sizes(self.training, Shape(MOST_SIDE, MOST_SIDE, 3), letterbox=False).prod(axis=1))
-        small = np.percentile(fractions, SMALL_BOX_PERCENTILE) / MOST_SIDE
+        small = small_side(box_sizes(self.training, Shape(1, 1, 3), letterbox=False))  # as a fraction of the side
         photos = np.median([math.sqrt(sample.width * sample.height) for sample in self.training.samples])
         most = MOST_DETECTION_SIDE if self.head == "detection" else MOST_SIDE
-        return min(max(USUAL_SIDE, float(SMALL_BOX_PIXELS / small)), float(photos), most)
+        return min(max(USUAL_SIDE, SMALL_BOX_PIXELS / small), float(photos), most)
 
     def _shape(self, side: float) -> Shape:
         """In the proportions of the typical photo. YOLOv1's grid is square."""
