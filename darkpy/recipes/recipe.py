@@ -37,7 +37,7 @@ WANTED_STEPS = 600  # the input shrinks to afford so many
 LEAST_STEPS = 10
 MOST_EPOCHS = 300
 FEW_STEPS = 1000  # a tiny dataset may have so many, however many epochs they are
-TIME_SHARE = 0.92  # of the time allowed. The rest is for checkpoints, and for error in the measurement
+TIME_SHARE = 0.89  # of the time allowed. The rest is for checkpoints, and for error in the measurement
 START_SECONDS = 3
 
 RATE = 0.003
