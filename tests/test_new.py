@@ -178,7 +178,10 @@ def test_it_overwrites_nothing(pets, existing):
     [
         ({"head": "region"}, "unknown head"),
         ({"size": 100}, "multiple of 32"),
-        ({"size": 0}, "--size must be"),
+        ({"size": 32}, "--size must be"),
+        ({"size": 0}, "a size is a side"),
+        ({"size": "96x64", "head": "detection"}, "grid is square"),
+        ({"start": ("a.cfg", "a.weights")}, "start is a model's name"),
         ({"minutes": float("nan")}, "--minutes must be"),
         ({"name": "."}, "is no name"),
         ({"weights": None}, "Pass --weights"),
@@ -196,3 +199,11 @@ def test_bad_input_gets_one_line_and_leaves_no_file(change, message):
         darkpy.new(**arguments)
     assert "\n" not in str(error.value)
     assert not list(Path().glob("pets.*"))
+
+
+def test_a_wide_input_and_a_run_that_forgets_its_starting_weights(cli, pets, speed):
+    cfg, weights = darkpy.new("pets", pets, size="96x64", **start_from(CLASSIFIER))
+    assert Architecture(cfg).input_shape == (64, 96, 3)
+    options = ["--data", pets, "--max-batches", 1, "--device", "cpu", "--overwrite"]
+    assert "name pets.conv.weights after the cfg" in cli("train", cfg, *options).err
+    assert "random weights" not in cli("train", cfg, weights, *options).err

@@ -15,8 +15,10 @@ from darkpy.evaluation.score import has_truths
 from darkpy.formats.files import PathLike, make_folder
 from darkpy.formats.names import numbers_as_names
 from darkpy.layers.base import Shape
+from darkpy.pretrained.registry import model_named
 from darkpy.recipes.recipe import Recipe
 from darkpy.recipes.start import Start
+from darkpy.runtime.input_size import Size, parse_size
 
 HEADS = ("yolo", "detection")
 HELD_OUT_SHARE = 0.15
@@ -33,7 +35,7 @@ def new(
     start: PathLike = "resnet18",
     weights: PathLike | None = None,
     head: str = "yolo",
-    size: int | None = None,
+    size: Size | None = None,
     minutes: float = 5,
     device: str = "auto",
     precision: str = "auto",
@@ -42,16 +44,17 @@ def new(
     """Writes NAME.cfg and NAME.conv.weights, a detector for the data that is ready to train, and returns their paths.
 
     `start` is the command's --from: a model that `fetch` knows, which is fetched, or a cfg that goes with `weights`.
-    `size` is the side of a square input. The run is sized to take `minutes` on this device, by timing a few steps.
+    `size` is as in `load`. The run is sized to take `minutes` on this device, by timing a few steps.
     """
-    _check_options(head, size, minutes)
+    _check_options(start, head, minutes)
+    sides = None if size is None else _checked_sides(size)
     cfg, conv_weights = _free_paths(name)
     opened = open_device(device, precision, threads)
     training, validation, hold_out = _read(data)
     names = training.names or _numbered_classes([training, validation or training])
     recipe = Recipe(_open_start(start, weights), head, names, training, validation, hold_out)
 
-    plan, seconds = recipe.plan(opened, minutes, size)
+    plan, seconds = recipe.plan(opened, minutes, sides)
     recipe.write(plan, cfg, conv_weights)
     log.info(
         f"Wrote {cfg} and {conv_weights}: {plan.shape.width}x{plan.shape.height} pixels, {plan.steps} steps of "
@@ -64,11 +67,18 @@ def new(
     return cfg, conv_weights
 
 
-def _check_options(head: str, size: int | None, minutes: float) -> None:
+def _checked_sides(size: Size) -> tuple[int, int]:
+    width, height = parse_size(size)
+    if width not in SIZES or height not in SIZES:
+        raise DarkpyError(f"--size must be from {SIZES[0]} to {SIZES[-1]} a side, not {width}x{height}")
+    return width, height
+
+
+def _check_options(start: PathLike, head: str, minutes: float) -> None:
+    if not isinstance(start, str | os.PathLike):
+        raise DarkpyError(f"start is a model's name, or a cfg that goes with weights=, not {type(start).__name__}")
     if head not in HEADS:
         raise DarkpyError(f"unknown head {head}. {suggestion(str(head), HEADS)}")
-    if size is not None and not (isinstance(size, int) and size in SIZES):
-        raise DarkpyError(f"--size must be a whole number from {SIZES[0]} to {SIZES[-1]}, not {size!r}")
     if not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise DarkpyError(f"--minutes must be a number above 0, not {minutes!r}")
 
@@ -103,6 +113,7 @@ def _read(data: PathLike) -> tuple[Dataset, Dataset | None, float]:
     log.info(f"Data: {len(training.samples)} images of {training.title}.")
     split = catalog.validation_split()
     if split is None:
+        log.warning("There are too few images to hold any out, so the run will not be validated.")
         return training, None, hold_out
     validation = catalog.read(split).require_sound()
     if hold_out:
@@ -123,5 +134,6 @@ def _open_start(start: PathLike, weights: PathLike | None) -> Start:
         if not is_cfg:
             raise DarkpyError(f"--weights needs the cfg that they belong to. Pass --from CFG, not {start}.")
         return Start(start, weights)
+    model_named(os.fspath(start))  # or an error
     log.info(f"Starting from {start}, which is fetched unless it is in the cache.")
     return Start(*fetch(os.fspath(start)))

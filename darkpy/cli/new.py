@@ -18,7 +18,9 @@ def new(
     ] = "resnet18",
     weights: Annotated[str | None, typer.Option(help="The pre-trained weights of the cfg in --from.")] = None,
     head: Annotated[str, typer.Option(help="yolo, or detection for YOLOv1's.")] = "yolo",
-    size: Annotated[int | None, typer.Option(help="The side of a square input, instead of the data's choice.")] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="The input size, instead of the data's choice.")
+    ] = None,
     minutes: Annotated[float, typer.Option(help="How long training may take on this device.")] = 5,
     device: options.Device = "auto",
     precision: options.Precision = "auto",

@@ -60,16 +60,20 @@ def fit_names(names: PathLike | Sequence[str], classes: int) -> list[str]:
 
 
 def default_names(classes: int) -> list[str]:
-    if classes not in PACKAGED:
-        return numbers_as_names(classes)
-    log.info(f"No class names were given: assuming the {classes} classes of {PACKAGED[classes].upper()}.")
-    return _packaged_names(classes)
+    if classes in PACKAGED:
+        log.info(f"No class names were given: assuming the {classes} classes of {PACKAGED[classes].upper()}.")
+    return assumed_names(classes)
+
+
+def assumed_names(classes: int) -> list[str]:
+    """The same without a notice."""
+    return _packaged_names(classes) if classes in PACKAGED else numbers_as_names(classes)
 
 
 def are_default(names: list[str]) -> bool:
     """Whether they are what a network gets that was given no names."""
     classes = len(names)
-    return names == numbers_as_names(classes) or (classes in PACKAGED and names == _packaged_names(classes))
+    return names in (numbers_as_names(classes), assumed_names(classes))
 
 
 def _packaged_names(classes: int) -> list[str]:

@@ -60,11 +60,11 @@ class Recipe:
     validation: Dataset | None
     hold_out: float
 
-    def plan(self, device: Device, minutes: float, size: int | None) -> tuple[Plan, float]:
+    def plan(self, device: Device, minutes: float, size: tuple[int, int] | None) -> tuple[Plan, float]:
         """With the seconds that it should take."""
         seconds = 60 * minutes * TIME_SHARE - START_SECONDS
         side = self._wanted_side()
-        plan = Plan(self._square(size) if size else self._shape(side), BATCH, WANTED_STEPS)
+        plan = Plan(self._given_shape(*size) if size else self._shape(side), BATCH, WANTED_STEPS)
         costs = self._measure(plan, device)
         steps = _steps_within(seconds, costs)
 
@@ -119,10 +119,13 @@ class Recipe:
         height = max(1, round(side / math.sqrt(aspect) / step)) * step
         return self.start.architecture.input_shape._replace(height=height, width=width)
 
-    def _square(self, size: int) -> Shape:
-        if size % self._size_step:
-            raise DarkpyError(f"--size must be a multiple of {self._size_step} for this network, not {size}")
-        return self.start.architecture.input_shape._replace(height=size, width=size)
+    def _given_shape(self, width: int, height: int) -> Shape:
+        step = self._size_step
+        if width % step or height % step:
+            raise DarkpyError(f"--size must be a multiple of {step} for this network, not {width}x{height}")
+        if self.head == "detection" and width != height:
+            raise DarkpyError(f"YOLOv1's grid is square, so --size cannot be {width}x{height}")
+        return self.start.architecture.input_shape._replace(height=height, width=width)
 
     def _draft(self, shape: Shape) -> heads.Draft:
         sizes = box_sizes(self.training, shape, letterbox=False)

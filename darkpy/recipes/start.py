@@ -6,7 +6,7 @@ from itertools import takewhile
 from darkpy.backends.cpu import CpuDevice
 from darkpy.errors import DarkpyError
 from darkpy.formats.files import PathLike
-from darkpy.formats.names import default_names, fit_names, names_beside
+from darkpy.formats.names import assumed_names, fit_names, names_beside
 from darkpy.graph.architecture import Architecture
 from darkpy.layers import KINDS
 from darkpy.layers.anchored import Yolo
@@ -53,7 +53,7 @@ class Start:
     def class_names(self) -> list[str]:
         classes = self.architecture.classes
         beside = names_beside(self.weights)
-        return fit_names(beside, classes) if beside.is_file() else default_names(classes)
+        return fit_names(beside, classes) if beside.is_file() else assumed_names(classes)
 
     def stride(self, layer: Layer) -> int:
         """The input's pixels for each of the layer's."""

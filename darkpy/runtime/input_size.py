@@ -10,13 +10,17 @@ from darkpy.layers.base import SizeMismatch
 Size = int | tuple[int, int] | str  # a side, (width, height), or either as text: "416", "640x384"
 
 
-def at_size(architecture: Architecture, size: Size) -> Architecture:
+def parse_size(size: Size) -> tuple[int, int]:
+    """Width and height."""
     text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
     sides = re.fullmatch(r"([1-9][0-9]{0,5})(?:[xX]([1-9][0-9]{0,5}))?", text)
     if not sides:
         raise DarkpyError(f"a size is a side or a width and height, such as 416 or 640x384, not {size}")
-    width = int(sides[1])
-    height = int(sides[2] or width)
+    return int(sides[1]), int(sides[2] or sides[1])
+
+
+def at_size(architecture: Architecture, size: Size) -> Architecture:
+    width, height = parse_size(size)
     own = architecture.input_shape
     if width * height * own.channels > MAX_VALUES:
         raise DarkpyError(f"an input of {width}x{height} has more than {MAX_VALUES:,} values, which is the limit")

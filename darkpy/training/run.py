@@ -287,6 +287,9 @@ class Run:
                 f"Layers {', '.join(str(layer.index) for layer in fresh)} start fresh; "
                 f"the others come from {file.path}."
             )
+        made_for_it = architecture.path.with_suffix(".conv.weights")
+        if not network.loaded_layers and made_for_it.is_file():
+            log.warning(f"Starting from random weights. For the pre-trained ones, name {made_for_it} after the cfg.")
         if frozen := [layer.index for layer in fresh if layer.index < architecture.first_learner]:
             log.warning(f"stopbackward freezes layers that have only random weights: {', '.join(map(str, frozen))}.")
         return trainer
