@@ -201,6 +201,18 @@ def test_maxpool_padding_never_wins(device, rng, size, stride, padding):
     np.testing.assert_array_equal(darknet_order(device, out), want)
 
 
+def test_maxpool_of_many_channels_and_its_gradient(device, rng):
+    x = normal(rng, 1, 83, 5, 5)
+    window = Window(5, 5, 83, 1, 1, size=5, stride=1, padding=0)
+    y, dx = unwritten(device, 83), unwritten(device, 1, 5, 5, 83)
+    argmax = device.empty((83,), np.int32)
+    for kept in None, argmax:
+        maxpool(device, channels_last(device, x), window, y, kept)
+        np.testing.assert_array_equal(device.download(y), x.max(axis=(0, 2, 3)))
+    maxpool_backward(device, y, argmax, window, dx)
+    np.testing.assert_array_equal(darknet_order(device, dx), x * (x == x.max(axis=(2, 3), keepdims=True)))
+
+
 def test_maxpool_gives_a_tie_to_the_first_and_passes_nan_on(device):
     x = np.float32([[0, 1, 5, np.nan], [1, 1, 6, 7]]).reshape(1, 2, 4, 1)
     window, y, argmax, dx = (
